@@ -8,7 +8,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from onnx.reference import ReferenceEvaluator
 
@@ -68,8 +68,8 @@ def test_values_match_deepspeed(case):
     schedule = from_case(case)
     steps = len(case["lr"])
     assert curve(schedule, steps) == pytest.approx(case["lr"], rel=1e-7)
-    momentum = case.get("momentum", [None] * steps)
-    assert curve(schedule.momentum, steps) == pytest.approx(momentum, rel=1e-7)
+    momentum = pytest.approx(case["momentum"], rel=1e-7) if "momentum" in case else [None] * steps
+    assert curve(schedule.momentum, steps) == momentum
 
 
 @recorded
@@ -241,6 +241,7 @@ def test_every_schedule_is_finite_and_not_negative_at_every_step(schedule, step)
 
 @settings(seeded, max_examples=60)
 @given(schedules(longest=2**50), st.integers(0, LAST_STEP))
+@example(WarmupCosineLR(lr=FLOAT32_MAX, total_num_steps=1000, cos_min_ratio=1e-60), 0)
 def test_every_graph_agrees_with_python(schedule, step):
     steps = [step, *telling_steps(schedule)]
     expected = [[x for x in (schedule(p), schedule.momentum(p)) if x is not None] for p in steps]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TypeVar, cast
+from typing import TypeVar
 
 from ort_optim.recorder import Tensor
 
@@ -32,8 +32,8 @@ def at_most(x: Number, bound: float) -> Number:
 
 def where(condition: bool | Tensor, chosen: Number, otherwise: Number) -> Number:
     """Choose between two values. Both are computed, so both must be defined at every step."""
-    if isinstance(condition, Tensor):
-        return cast(Number, condition.where(chosen, otherwise))
+    if isinstance(chosen, Tensor):
+        return chosen.recorder.op("Where", condition, chosen, otherwise)
     return chosen if condition else otherwise
 
 

@@ -100,9 +100,9 @@ class WarmupCosineLR(_Warmup):
         warmup, total = self.warmup_num_steps, self.total_num_steps
         # (1 + cos(pi * t)) / 2 as sin(pi / 2 * (1 - t)) ** 2: ONNX Runtime 1.19 has no float64 Cos.
         wave = sin(math.pi / 2 * fraction(total - 1 - p, total - warmup))
-        rising = between(self.warmup_min_ratio, 1.0, self._warmth(p))
-        falling = between(self.cos_min_ratio, 1.0, wave * wave)
-        return self.lr * where(p < warmup, rising, falling)
+        rising = between(self.lr * self.warmup_min_ratio, self.lr, self._warmth(p))
+        falling = between(self.lr * self.cos_min_ratio, self.lr, wave * wave)
+        return where(p < warmup, rising, falling)
 
 
 @dataclass(frozen=True, kw_only=True)
