@@ -242,6 +242,9 @@ def test_every_schedule_is_finite_and_not_negative_at_every_step(schedule, step)
 @settings(seeded, max_examples=60)
 @given(schedules(longest=2**50), st.integers(0, LAST_STEP))
 @example(WarmupCosineLR(lr=FLOAT32_MAX, total_num_steps=1000, cos_min_ratio=1e-60), 0)
+@example(
+    OneCycle(0, 1, cycle_min_mom=0, cycle_max_mom=1e-50, decay_mom_rate=1e38, decay_step_size=1), 0
+)
 def test_every_graph_agrees_with_python(schedule, step):
     steps = [step, *telling_steps(schedule)]
     expected = [[x for x in (schedule(p), schedule.momentum(p)) if x is not None] for p in steps]

@@ -49,5 +49,5 @@ def fraction(steps: Number, length: int, stairs: int = 0) -> Number:
 
 
 def between(start: float, end: float, x: Number) -> Number:
-    """`start` at `x = 0`, and in a straight line to `end` at `x = 1`."""
-    return start + (end - start) * x
+    """`start` at `x = 0`, and in a straight line to `end` at `x = 1`; exact at both."""
+    return start * (1 - x) + end * x
