@@ -1,0 +1,83 @@
+"""Evaluate the arithmetic that exporters do on shapes, where some sizes are only symbols.
+
+A partial value is a small array of objects: a number where it is known, a string where it is the
+size of an axis, and None where nothing is known.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+LARGEST = 64  # Elements in a value worth following: a shape, axes, pads or a scalar.
+
+
+def is_known(value: np.ndarray) -> bool:
+    return not any(item is None or isinstance(item, str) for item in value.flat)
+
+
+def _on_integers(function: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda *items: function(*items) if all(isinstance(i, int) for i in items) else None
+
+
+def _multiply(a: Any, b: Any) -> Any:
+    return b if a == 1 else a if b == 1 else _on_integers(operator.mul)(a, b)
+
+
+def _equal(a: Any, b: Any) -> bool | None:
+    for size, number in ((a, b), (b, a)):
+        if isinstance(size, str) and isinstance(number, int) and number < 0:
+            return False
+    return _on_integers(operator.eq)(a, b)
+
+
+_ELEMENTWISE: dict[str, Callable[..., Any]] = {
+    "Add": _on_integers(operator.add),
+    "Sub": _on_integers(operator.sub),
+    "Mul": _multiply,
+    "Div": _on_integers(lambda a, b: a // b if a >= 0 and b > 0 else None),
+    "Mod": _on_integers(lambda a, b: a % b if b > 0 else None),
+    "Neg": _on_integers(operator.neg),
+    "Abs": _on_integers(abs),
+    "Not": _on_integers(operator.not_),
+    "Equal": _equal,
+    "Where": lambda condition, a, b: None if condition is None else a if condition else b,
+}
+
+
+def fold(
+    op_type: str, inputs: Sequence[np.ndarray], attributes: Mapping[str, Any], dtype: np.dtype
+) -> Any:
+    """The operator's partial value, or None if it is not one that we follow."""
+    if op_type in _ELEMENTWISE and not attributes.get("fmod"):
+        return np.frompyfunc(_ELEMENTWISE[op_type], len(inputs), 1)(*inputs)
+    if op_type == "Concat":
+        return np.concatenate(inputs, attributes["axis"])
+    if not inputs or not all(map(is_known, inputs[1:])):
+        return None
+    x, *rest = inputs
+    options = [value.tolist() for value in rest]
+    match op_type, options:
+        case "Identity", _:
+            return x
+        case "Cast", _ if is_known(x):
+            with np.errstate(all="ignore"):
+                return np.array(x.tolist()).astype(dtype)
+        case "Cast", _ if dtype in (np.int64, np.int32):
+            return x
+        case "Gather", _:
+            return np.take(x, rest[0].astype(np.int64), attributes.get("axis", 0))
+        case "Unsqueeze", [axes]:
+            return np.expand_dims(x, axes)
+        case "Squeeze", _:
+            return np.squeeze(x, *map(tuple, options))
+        case "Reshape", [shape] if 0 not in shape:
+            return x.reshape(shape)
+        case "Slice", [[start], [end], *others] if x.ndim == 1 and others[1:] in ([], [[1]]):
+            return x[start:end]
+        case "ConstantOfShape", _ if is_known(x) and np.prod(x) <= LARGEST:
+            return np.full(x.tolist(), attributes.get("value", np.zeros(1)).item())
+    return None

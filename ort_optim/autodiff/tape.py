@@ -1,0 +1,216 @@
+"""What a gradient rule works with: the forward graph, and one of its nodes."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+
+from ort_optim.autodiff import nodes, storage
+from ort_optim.autodiff.shapes import Dims, Shapes, Size
+from ort_optim.recorder import Operand, Recorder, Tensor
+
+# Operators whose derivative can be infinite where their own value is fine.
+_STEEP = frozenset({"Sqrt", "Pow", "Log", "Div", "Reciprocal", "ReduceLogSum"})
+
+
+class Unsupported(Exception):
+    """Raised by a rule, with the reason, for a form of its operator that it does not cover."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """A sparse gradient: `values[i]` is added to row `indices[i]`, and rows may repeat."""
+
+    indices: Tensor  # int64 [n], from 0
+    values: Tensor  # float32 [n, *row_shape]
+
+
+class Tape:
+    """A forward graph with what is known of its values, and the recorder that extends it."""
+
+    def __init__(self, graph: onnx.GraphProto, outputs: Iterable[str]) -> None:
+        self.recorder = Recorder(nodes.every_name(graph))
+        self.recorder.nodes.extend(nodes.prune(graph.node, outputs))
+        self.shapes = Shapes(graph.input, [*graph.value_info, *graph.output])
+        self.forward: list[onnx.NodeProto] = []
+        self.writers: dict[str, onnx.NodeProto] = {}
+        self.readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
+        self._memo: dict[tuple[Any, ...], Tensor] = {}
+        self.follow()
+
+    def follow(self) -> None:
+        """Count everything recorded so far as part of the forward graph."""
+        for node in self.recorder.nodes[len(self.forward) :]:
+            self.forward.append(node)
+            self.shapes.add(node)
+            self.writers.update(dict.fromkeys(node.output, node))
+            for name in nodes.reads(node):
+                self.readers[name].append(node)
+
+    def tensor(self, name: str) -> Tensor:
+        """A forward value. Floats are widened or narrowed: all gradients are float32."""
+        dtype = self.shapes.dtype(name)
+        tensor = self.recorder.tensor(name, np.float32 if dtype is None else dtype)
+        if tensor.dtype == np.float32 or tensor.dtype not in storage.FLOATS:
+            return tensor
+        return self.once(("float32", name), lambda: tensor.cast(np.float32))
+
+    def once(self, key: tuple[Any, ...], record: Callable[[], Tensor]) -> Tensor:
+        if key not in self._memo:
+            self._memo[key] = record()
+        return self._memo[key]
+
+    def vector(self, sizes: Sequence[Size]) -> Tensor:
+        """`sizes` as an int64 vector.
+
+        A symbol is measured where it first appears, usually on an input. Measuring each value
+        itself would keep it in memory, and keep the runtime from fusing the nodes around it.
+        """
+
+        def record() -> Tensor:
+            if all(isinstance(size, int) for size in sizes):
+                return self.recorder.constant(sizes, np.int64)
+            if len(sizes) > 1:
+                return self.recorder.op("Concat", *(self.vector([s]) for s in sizes), axis=0)
+            name, axis = self.shapes.origins[str(sizes[0])]
+            return self.recorder.tensor(name, np.float32).op("Shape", start=axis, end=axis + 1)
+
+        return self.once(("vector", *sizes), record)
+
+    def shape(self, name: str) -> Tensor:
+        dims = self.shapes.dims(name)
+        if dims is None:
+            return self.recorder.tensor(name, np.float32).op("Shape")
+        return self.vector(dims)
+
+    def reshape(self, tensor: Tensor, dims: Sequence[Size]) -> Tensor:
+        if sum(isinstance(size, str) for size in dims) == 1 and 0 not in dims:
+            dims = [-1 if isinstance(size, str) else size for size in dims]
+        return tensor.op("Reshape", self.vector(dims), allowzero=int(-1 not in dims))
+
+    def zeros(self, name: str) -> Tensor:
+        return self.shape(name).op("ConstantOfShape", dtype=np.float32)
+
+    def scatter_add(
+        self, into: Tensor, indices: Tensor, values: Tensor, axis: int, rank: int
+    ) -> Tensor:
+        """Add the slices of `values` along `axis` at the positions in the vector `indices`."""
+        # ScatterND would need no expanded indices, but it loses updates to a repeated position.
+        positions = indices.op("Reshape", [-1 if i == axis else 1 for i in range(rank)])
+        positions = positions.op("Expand", values.op("Shape"))
+        return into.op("ScatterElements", positions, values, axis=axis, reduction="add")
+
+
+class Node:
+    """One forward node, as its rule sees it. Methods take the position of an input."""
+
+    def __init__(self, tape: Tape, proto: onnx.NodeProto, tables: frozenset[str]) -> None:
+        self.tape = tape
+        self.proto = proto
+        self.recorder = tape.recorder
+        self.attributes = nodes.attributes(proto)
+        self.reads_table = proto.input[0] in tables  # If so, `Rows` are a valid gradient for it.
+
+    def input(self, index: int) -> Tensor:
+        return self.tape.tensor(self.proto.input[index])
+
+    def has(self, index: int) -> bool:
+        return index < len(self.proto.input) and bool(self.proto.input[index])
+
+    @property
+    def inputs(self) -> list[Tensor]:
+        return [self.tape.tensor(name) for name in self.proto.input if name]
+
+    @property
+    def x(self) -> Tensor:
+        return self.input(0)
+
+    @property
+    def y(self) -> Tensor:
+        return self.tape.tensor(self.proto.output[0])
+
+    def constant(self, index: int) -> np.ndarray | None:
+        return self.tape.shapes.constant(self.proto.input[index])
+
+    def dims(self, index: int = 0) -> Dims:
+        return self.dims_of(self.proto.input[index])
+
+    @property
+    def output_dims(self) -> Dims:
+        return self.dims_of(self.proto.output[0])
+
+    def dims_of(self, name: str) -> Dims:
+        dims = self.tape.shapes.dims(name)
+        if dims is None:
+            raise Unsupported(f"the rank of {name!r} is not known before the model runs")
+        return dims
+
+    def axis(self, default: int) -> int:
+        """The `axis` attribute, counted from the front of the first input."""
+        return self.attributes.get("axis", default) % len(self.dims())
+
+    def shape(self, index: int = 0) -> Tensor:
+        return self.tape.shape(self.proto.input[index])
+
+    def zeros(self) -> Tensor:
+        """Zeros in the shape of the first input."""
+        return self.tape.zeros(self.proto.input[0])
+
+    def reshape_to(self, g: Tensor, index: int = 0) -> Tensor:
+        dims = self.tape.shapes.dims(self.proto.input[index])
+        if dims is None:
+            return g.op("Reshape", self.shape(index), allowzero=1)
+        return self.tape.reshape(g, dims)
+
+    def sum_to(self, g: Tensor, index: int) -> Tensor:
+        """Undo the broadcast of an input, given a gradient in the shape of the output."""
+        source = self.tape.shapes.dims(self.proto.output[0])
+        target = self.tape.shapes.dims(self.proto.input[index])
+        if source is not None and target is not None:
+            return self.sum_between(g, source, target)
+        ones = (g.op("Shape").op("Shape") - self.shape(index).op("Shape")).op(
+            "ConstantOfShape", value=storage.to_proto("one", np.ones(1, np.int64))
+        )
+        padded = ones.op("Concat", self.shape(index), axis=0)
+        return self.reshape_to(_sum_where(g, padded.equals(1)), index)
+
+    def sum_between(self, g: Tensor, source: Dims, target: Dims) -> Tensor:
+        """Sum `g`, of shape `source`, over the axes along which `target` was broadcast."""
+        extra = len(source) - len(target)
+        padded = (1,) * extra + target
+        differing = [axis for axis, size in enumerate(source) if size not in (1, padded[axis])]
+        if any(isinstance(padded[axis], str) for axis in differing):
+            g = _sum_where(g, self.tape.vector(padded).equals(1))
+        elif axes := [axis for axis in differing if padded[axis] == 1]:
+            g = g.op("ReduceSum", axes)
+        return g.op("Squeeze", list(range(extra))) if extra else g
+
+    def masked(self, g: Tensor, keep: Tensor) -> Tensor:
+        """`g` where `keep` is true, else zero.
+
+        Multiplying is several times as fast as `Where`, but makes NaN of an infinite `g`, as in
+        `sqrt(relu(x))`. So `Where` stays in front of the operators that give one.
+        """
+        if self._feeds_steep(self.proto.output[0]):
+            return keep.where(g, 0)
+        return g * keep.cast(np.float32)
+
+    def _feeds_steep(self, name: str) -> bool:
+        return any(
+            reader.op_type in _STEEP
+            or (reader.op_type in ("Identity", "Cast") and self._feeds_steep(reader.output[0]))
+            for reader in self.tape.readers[name]
+        )
+
+    def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> Tensor:
+        return self.recorder.op(op_type, *inputs, **attributes)
+
+
+def _sum_where(g: Tensor, axis_is_summed: Tensor) -> Tensor:
+    axes = axis_is_summed.op("NonZero", dtype=np.int64).op("Squeeze", [0])
+    return g.op("ReduceSum", axes, noop_with_empty_axes=1)
