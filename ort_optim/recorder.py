@@ -211,7 +211,9 @@ def value_info(tensor: Tensor, shape: Shape | None) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(tensor.name, element_type(tensor.dtype), shape)
 
 
-def make_model(graph: onnx.GraphProto, functions: Sequence[onnx.FunctionProto] = ()) -> onnx.ModelProto:
+def make_model(
+    graph: onnx.GraphProto, functions: Sequence[onnx.FunctionProto] = ()
+) -> onnx.ModelProto:
     """Wrap `graph` at the pinned IR version and opset; other domains are at version 1."""
     domains = sorted({node.domain for node in graph.node} - {""})
     opsets = [helper.make_opsetid("", OPSET), *(helper.make_opsetid(name, 1) for name in domains)]

@@ -1,0 +1,66 @@
+"""AdamW (Loshchilov and Hutter, 2019)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ort_optim import arguments
+from ort_optim.recorder import Tensor
+from ort_optim.rules.base import SMALLEST_EPS, Rate, Rule, Slot, State, Step
+
+
+def _betas(name: str, value: Any) -> tuple[float, ...]:
+    if np.shape(value) != (2,):
+        raise TypeError(f"{name} must be a pair of numbers, got {value!r}")
+    return tuple(arguments.number(f"{name}[{i}]", beta, below=1) for i, beta in enumerate(value))
+
+
+@dataclass(frozen=True, kw_only=True)
+class AdamW(Rule):
+    """AdamW, as `torch.optim.AdamW`.
+
+        m = b1 * m + (1 - b1) * g
+        v = b2 * v + (1 - b2) * g * g
+        w = (1 - lr * weight_decay) * w - lr * m / (1 - b1**t) / (sqrt(v / (1 - b2**t)) + eps)
+
+    `b1` is the graph's `momentum` input, so a schedule can cycle it. With a sparse gradient only
+    the touched rows change: the moments of the others do not decay.
+    """
+
+    lr: Rate = 0.001
+    betas: tuple[float, float] = (0.9, 0.999)
+    eps: float = 1e-8
+    weight_decay: float = 0.01
+    maximize: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check("betas", _betas)
+        self._check("eps", arguments.number)
+        self._check("weight_decay", arguments.number)
+        self._check("maximize", arguments.flag)
+
+    def slots(self) -> tuple[Slot, ...]:
+        return Slot("exp_avg"), Slot("exp_avg_sq")
+
+    def initial_momentum(self) -> float:
+        return self.betas[0]
+
+    def attributes(self) -> dict[str, Any]:
+        attributes = self.options()
+        attributes["beta2"] = attributes.pop("betas")[1]
+        return attributes
+
+    def update(self, w: Tensor, g: Tensor, state: State, step: Step) -> tuple[Tensor, State]:
+        b1, b2, t = step.momentum, np.float32(self.betas[1]), step.t.cast("float32")
+        if self.maximize:
+            g = -g
+        if self.weight_decay:
+            w = (1 - step.lr * self.weight_decay) * w
+        m = b1 * state["exp_avg"] + (1 - b1) * g
+        v = b2 * state["exp_avg_sq"] + float(1 - b2) * g * g
+        root = v.sqrt() / (1 - b2**t).sqrt() + max(self.eps, SMALLEST_EPS)
+        return w - step.lr / (1 - b1**t) * (m / root), {"exp_avg": m, "exp_avg_sq": v}
