@@ -1,0 +1,1 @@
+"""Rules and parameter specs in, an ONNX model out. Nothing here needs ONNX Runtime."""

@@ -1,0 +1,269 @@
+"""Assemble a whole optimizer step as one ONNX model."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import DTypeLike
+from onnx import helper
+
+from ort_optim.graph import checks
+from ort_optim.graph.checks import StepOptions
+from ort_optim.graph.contract import describe_rate, write_contract
+from ort_optim.graph.functions import Functions
+from ort_optim.graph.groups import Group, Rules, assign_groups
+from ort_optim.graph.params import Param
+from ort_optim.graph.update import WEIGHTS, update
+from ort_optim.recorder import Recorder, Shape, Tensor, make_model, value_info
+
+
+def build_graph(
+    params: Mapping[str, Param],
+    rules: Rules,
+    *,
+    nonfinite: str = "raise",
+    clip_norm: float | None = None,
+    clip_value: float | None = None,
+    loss_scale: bool = False,
+) -> onnx.ModelProto:
+    """An optimizer step as a model of standard operators, with no weights inside.
+
+    `rules` is one rule, or a mapping from name patterns to rules where the first match wins.
+    `nonfinite="allow"` leaves out the check for NaN and infinity; with the other values such a
+    step changes nothing and gives a non-zero `status`. `loss_scale=True` adds an input by which
+    gradients are divided. The inputs, outputs and metadata are described in `docs/graphs.md`.
+    """
+    if not isinstance(params, Mapping):
+        raise TypeError(f"params must map names to Param objects, got {type(params).__name__}")
+    for name, param in params.items():
+        if not isinstance(param, Param):
+            raise TypeError(f"parameter {name!r} needs a Param(shape), got {type(param).__name__}")
+    groups = assign_groups({name: param.shape for name, param in params.items()}, rules)
+    options = StepOptions(nonfinite, clip_norm, clip_value, loss_scale)
+    return optimizer_graph(params, groups, options)
+
+
+def optimizer_graph(
+    params: Mapping[str, Param],
+    groups: Sequence[Group],
+    options: StepOptions,
+    fused: Collection[str] = (),
+) -> onnx.ModelProto:
+    """A step whose gradients are inputs. `params` may leave out members of `groups`."""
+    graph = StepGraph(Recorder(), groups, options, fused)
+    weights = {name: graph.input(name, param.dtype, param.shape) for name, param in params.items()}
+    for name, param in params.items():
+        graph.add(name, param, weights[name])
+    return graph.finish()
+
+
+@dataclass(frozen=True)
+class _Parameter:
+    param: Param
+    group: int
+    tensors: dict[str, Tensor]  # The weights, then the state.
+    outputs: dict[str, Tensor]
+    gradient: dict[str, Tensor]
+    gradient_is_input: bool
+
+
+class StepGraph:
+    """Records a step after whatever `recorder` holds already: `add` each parameter, then `finish`.
+
+    Every name is claimed from the recorder, so one that is taken gets a suffix; the contract
+    maps each role to the name that it got.
+    """
+
+    def __init__(
+        self,
+        recorder: Recorder,
+        groups: Sequence[Group],
+        options: StepOptions,
+        fused: Collection[str] = (),
+    ) -> None:
+        self.recorder = recorder
+        self.inputs: list[onnx.ValueInfoProto] = []
+        self.outputs: list[onnx.ValueInfoProto] = []
+        self._groups, self._options = groups, options
+        self._group_of = {name: i for i, group in enumerate(groups) for name in group.names}
+        self._functions = Functions(fused)
+        self._parameters: dict[str, _Parameter] = {}
+
+        self._rates: list[dict[str, Tensor]] = []
+        for index, group in enumerate(groups):
+            suffix = f".{index}" if len(groups) > 1 else ""
+            roles = ["learning_rate", "momentum"][: 1 + (group.rule.initial_momentum() is not None)]
+            self._rates.append({role: self.input(role + suffix, np.float32, ()) for role in roles})
+        self.scalars = {"step": self.input("step", np.int64, ())}
+        if options.loss_scale:
+            self.scalars["loss_scale"] = self.input("loss_scale", np.float32, ())
+        self._status = recorder.fresh("status", np.int64)
+
+    def input(self, name: str, dtype: DTypeLike, shape: Shape) -> Tensor:
+        tensor = self.recorder.fresh(name, dtype)
+        self.inputs.append(value_info(tensor, shape))
+        return tensor
+
+    def add(
+        self, name: str, param: Param, weights: Tensor, gradient: dict[str, Tensor] | None = None
+    ) -> None:
+        """Update `weights`, an input of the graph.
+
+        `gradient` maps `values`, and `indices`, `offsets` and `weights` where they apply, to
+        tensors already recorded. Without it they become inputs.
+        """
+        group = self._group_of[name]
+        rule = self._groups[group].rule
+        if param.needs_seed(rule) and "seed" not in self.scalars:
+            self.scalars["seed"] = self.input("seed", np.int64, ())
+        tensors = {WEIGHTS: weights}
+        outputs = {WEIGHTS: self._output(f"{name}.new", param.dtype, param.shape)}
+        for slot in rule.slots():
+            stem, shape = f"{name}.{slot.name}", param.slot_shape(slot)
+            tensors[slot.name] = self.input(stem, slot.dtype, shape)
+            outputs[slot.name] = self._output(f"{stem}.new", slot.dtype, shape)
+        given = gradient or self._gradient_inputs(name, param)
+        self._parameters[name] = _Parameter(param, group, tensors, outputs, given, not gradient)
+
+    def _output(self, name: str, dtype: DTypeLike, shape: Shape) -> Tensor:
+        tensor = self.recorder.fresh(name, dtype)
+        self.outputs.append(value_info(tensor, shape))
+        return tensor
+
+    def _gradient_inputs(self, name: str, param: Param) -> dict[str, Tensor]:
+        stem = f"{name}.grad"
+        if param.gradient == "dense":
+            return {"values": self.input(stem, np.float32, param.shape)}
+        entries = f"{name}.entries"
+        leading = {"sparse": entries, "pooled": f"{name}.bags", "rows": param.shape[0]}
+        gradient = {"indices": self.input(f"{stem}.indices", np.int64, [entries])}
+        if param.gradient == "pooled":
+            gradient["offsets"] = self.input(f"{stem}.offsets", np.int64, [f"{name}.offsets"])
+        shape = [leading[param.gradient], *param.shape[1:]]
+        gradient["values"] = self.input(f"{stem}.values", np.float32, shape)
+        if param.weighted:
+            gradient["weights"] = self.input(f"{stem}.weights", np.float32, [entries])
+        return gradient
+
+    def finish(self, loss: Tensor | None = None, **contract: Any) -> onnx.ModelProto:
+        """The model. `contract` adds entries to its metadata.
+
+        With a `loss`, no weight is written until that and every gradient are computed, and a
+        loss that is not finite refuses the step as if it were one more parameter's gradient.
+        """
+        recorder, options = self.recorder, self._options
+        first_node = len(recorder.nodes)
+        loss_scale = self._scalar(self.scalars, "loss_scale", np.float32(1))
+        check_dense = options.finite or options.norm or loss is not None
+
+        reports, gradients = [], {}
+        for name, p in self._parameters.items():
+            weights, grad = p.tensors[WEIGHTS], p.gradient
+            gradients[name] = {"grad": grad["values"]}
+            if p.param.gradient != "dense":
+                report, gradients[name] = checks.coalesce_gradient(
+                    self._functions, weights, grad, loss_scale, p.param, options
+                )
+            elif check_dense:
+                report = checks.check_gradient(
+                    self._functions, weights, grad["values"], loss_scale, options
+                )
+            else:
+                report = recorder.constant([0, 0], np.float32)
+            reports.append(report)
+        if loss is not None:
+            plain = replace(options, clip_norm=None, loss_scale=False)
+            one = recorder.constant(1, np.float32)
+            reports.append(checks.check_gradient(self._functions, loss, loss, one, plain))
+
+        step = self.scalars["step"]
+        rates = [
+            (rate["learning_rate"], self._scalar(rate, "momentum", np.float32(0)))
+            for rate in self._rates
+        ]
+        scale = checks.gate(
+            self._functions, self._status, step, loss_scale, rates, reports, options
+        )
+        for name, p in self._parameters.items():
+            inputs = {
+                "status": self._status,
+                "learning_rate": rates[p.group][0],
+                "momentum": rates[p.group][1],
+                "step": step,
+                "scale": scale,
+                "seed": self._scalar(self.scalars, "seed", np.int64(0)),
+                **p.tensors,
+                **gradients[name],
+            }
+            rule, outputs = self._groups[p.group].rule, list(p.outputs.values())
+            update(self._functions, name, p.param, rule, options, inputs, outputs)
+
+        # ORT cannot infer the output types of a fused operator, so every one is declared.
+        between = {t.name: t for t in (scale, *reports)}
+        between |= {t.name: t for parts in gradients.values() for t in parts.values()}
+        written = [name for node in recorder.nodes[first_node:] for name in node.output]
+        graph = helper.make_graph(
+            recorder.nodes,
+            "step",
+            self.inputs,
+            [*self.outputs, value_info(self._status, ())],
+            value_info=[value_info(between[name], None) for name in written if name in between],
+        )
+        model = make_model(graph, self._functions.protos)
+        write_contract(model, {**self._contract(), **contract})
+        return model
+
+    def _scalar(self, inputs: Mapping[str, Tensor], role: str, default: np.generic) -> Tensor:
+        return inputs[role] if role in inputs else self.recorder.constant(default)
+
+    def _contract(self) -> dict[str, Any]:
+        return {
+            "options": asdict(self._options),
+            "inputs": _names(self.scalars),
+            "status": self._status.name,
+            "groups": [
+                {
+                    "pattern": group.pattern,
+                    "rule": type(group.rule).__name__,
+                    "options": group.rule.options(),
+                    "learning_rate": describe_rate(group.rule.lr),
+                    "momentum": group.rule.initial_momentum(),
+                    "inputs": _names(rate),
+                }
+                for group, rate in zip(self._groups, self._rates, strict=True)
+            ],
+            "parameters": [self._describe(name, p) for name, p in self._parameters.items()],
+        }
+
+    def _describe(self, name: str, p: _Parameter) -> dict[str, Any]:
+        def tensor(role: str, shape: Shape) -> dict[str, Any]:
+            return {
+                "input": p.tensors[role].name,
+                "output": p.outputs[role].name,
+                "shape": list(shape),
+                "dtype": p.tensors[role].dtype.name,
+            }
+
+        return {
+            "name": name,
+            "group": p.group,
+            "weights": tensor(WEIGHTS, p.param.shape),
+            "state": {
+                slot.name: {**tensor(slot.name, p.param.slot_shape(slot)), "initial": slot.initial}
+                for slot in self._groups[p.group].rule.slots()
+            },
+            "gradient": {
+                "kind": p.param.gradient,
+                "pooling": p.param.pooling if p.param.gradient == "pooled" else None,
+                "padding_idx": p.param.padding_idx,
+                "inputs": _names(p.gradient) if p.gradient_is_input else {},
+            },
+        }
+
+
+def _names(tensors: Mapping[str, Tensor]) -> dict[str, str]:
+    return {role: tensor.name for role, tensor in tensors.items()}

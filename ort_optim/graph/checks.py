@@ -1,0 +1,191 @@
+"""The first half of a step: check every gradient, then decide once for all parameters.
+
+`CheckGradient` and `CoalesceGradient` each give a report, the float32 pair (cause, sum of
+squares). `Gate` turns the reports into `status`, and into the factor for every gradient.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ort_optim import arguments
+from ort_optim.graph.coalesce import coalesce
+from ort_optim.graph.contract import STATUS_BASE, Cause
+from ort_optim.graph.functions import Functions
+from ort_optim.graph.params import Param
+from ort_optim.recorder import Tensor
+
+
+@dataclass(frozen=True)
+class StepOptions:
+    """The options of a step as a whole. `loss_scale` says whether it has that input."""
+
+    nonfinite: str = "raise"
+    clip_norm: float | None = None
+    clip_value: float | None = None
+    loss_scale: bool = False
+
+    def __post_init__(self) -> None:
+        arguments.choice("nonfinite", self.nonfinite, ("raise", "skip", "allow"))
+        arguments.flag("loss_scale", self.loss_scale)
+        for name in ("clip_norm", "clip_value"):
+            if (limit := getattr(self, name)) is not None:
+                object.__setattr__(self, name, arguments.number(name, limit, positive=True))
+
+    @property
+    def finite(self) -> bool:
+        """Whether values are checked."""
+        return self.nonfinite != "allow"
+
+    @property
+    def norm(self) -> bool:
+        """Whether the gradients' norm is needed."""
+        return self.clip_norm is not None
+
+
+def check_gradient(
+    functions: Functions, weights: Tensor, grad: Tensor, loss_scale: Tensor, options: StepOptions
+) -> Tensor:
+    """Report on a dense gradient."""
+
+    def body(inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        values = inputs["values"].op("Reshape", inputs["weights"].op("Shape"))
+        return [_report(values, inputs["loss_scale"], options, {})]
+
+    report = grad.recorder.fresh("report", np.float32)
+    inputs = {"weights": weights, "loss_scale": loss_scale, "values": grad}
+    functions.call("CheckGradient", inputs, [report], _report_attributes(options), body)
+    return report
+
+
+def coalesce_gradient(
+    functions: Functions,
+    weights: Tensor,
+    grad: Mapping[str, Tensor],
+    loss_scale: Tensor,
+    param: Param,
+    options: StepOptions,
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """Report on a gradient with indices, and reduce it to one row of values a touched row."""
+
+    def body(inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        result = coalesce(inputs, param)
+        faults = {Cause.OFFSETS: result.bad_offsets, Cause.INDEX: result.bad_index}
+        report = _report(result.values, inputs["loss_scale"], options, faults)
+        return [report, result.values, result.rows, result.count]
+
+    inputs = {"weights": weights, "loss_scale": loss_scale}
+    inputs |= {role: grad[role] for role in ("values", "indices", "offsets") if role in grad}
+    if param.weighted:
+        inputs["index_weights"] = grad["weights"]
+    attributes = {
+        **_report_attributes(options),
+        "gradient": param.gradient,
+        "pooling": param.pooling,
+        "weighted": param.weighted,
+        "padded": param.padding_idx is not None,
+        "padding_idx": param.padding_idx or 0,
+    }
+    recorder = weights.recorder
+    report = recorder.fresh("report", np.float32)
+    types = {"grad": np.float32, "rows": np.int64, "count": np.int64}
+    summed = {role: recorder.fresh(role, dtype) for role, dtype in types.items()}
+    outputs = [report, *summed.values()]
+    functions.call("CoalesceGradient", inputs, outputs, attributes, body, rank=len(param.shape))
+    return report, summed
+
+
+def _report_attributes(options: StepOptions) -> dict[str, bool]:
+    return {"finite": options.finite, "norm": options.norm, "scaled": options.loss_scale}
+
+
+def _report(
+    g: Tensor, loss_scale: Tensor, options: StepOptions, faults: Mapping[Cause, Tensor | None]
+) -> Tensor:
+    if options.loss_scale:
+        g = g * (1 / loss_scale)
+    squares = g * g
+    if options.finite:
+        faults = {Cause.OVERFLOW: _nonfinite(squares), Cause.NONFINITE: _nonfinite(g), **faults}
+    # Never negative. Deriving the cause from the values makes the gate wait for them.
+    total = squares.op("ReduceSum", keepdims=0)
+    cause = (total < 0).cast(np.float32)
+    for code, failed in faults.items():
+        if failed is not None:
+            cause = failed.where(float(code), cause)
+    return _stack([cause, total if options.norm else g.recorder.constant(0, np.float32)])
+
+
+def _nonfinite(x: Tensor) -> Tensor:
+    # `x - x` is NaN exactly where `x` is not finite. `ReduceMax` would skip NaNs.
+    return ~(x - x).op("ReduceSum", keepdims=0).equals(0)
+
+
+def _stack(scalars: Sequence[Tensor]) -> Tensor:
+    first, *others = (scalar.op("Reshape", [1]) for scalar in scalars)
+    return first.op("Concat", *others, axis=0)
+
+
+def gate(
+    functions: Functions,
+    status: Tensor,
+    step: Tensor,
+    loss_scale: Tensor,
+    rates: Sequence[tuple[Tensor, Tensor]],
+    reports: Sequence[Tensor],
+    options: StepOptions,
+) -> Tensor:
+    """Write `status` from each group's (rate, momentum) and the reports; return the factor."""
+
+    def body(inputs: Mapping[str, Tensor]) -> list[Tensor]:
+        # (cause, number of the parameter or group), with cause 0 where all is well
+        causes: list[tuple[Tensor, Sequence[int]]] = []
+
+        def unless(sound: Tensor, cause: Cause, index: int = 0) -> None:
+            causes.append((sound.where(0.0, float(cause)).op("Reshape", [1]), [index]))
+
+        recorder = inputs["step"].recorder
+        scale = 1 / inputs["loss_scale"]
+        unless(inputs["step"] > 0, Cause.STEP)
+        unless((scale > 0) & (scale < np.inf), Cause.LOSS_SCALE)
+        for group in range(len(rates) if options.finite else 0):
+            lr, momentum = inputs[f"rate{group}"], inputs[f"momentum{group}"]
+            unless((lr >= 0) & (lr < np.inf) & (momentum >= 0) & (momentum < 1), Cause.RATE, group)
+        if reports:
+            pairs = [inputs[f"report{index}"] for index in range(len(reports))]
+            table = recorder.op("Concat", *pairs, axis=0).op("Reshape", [-1, 2])
+            causes.append((table.op("Gather", np.int64(0), axis=1), range(len(reports))))
+            if options.clip_norm is not None:
+                total = table.op("Gather", np.int64(1), axis=1).op("ReduceSum", keepdims=0)
+                scale = scale * (options.clip_norm / (total.sqrt() + 1e-6)).op("Min", 1.0)
+                if options.finite:
+                    unless(total < np.inf, Cause.NORM)
+        return [_lowest(causes), scale]
+
+    inputs = {"step": step, "loss_scale": loss_scale}
+    for group, (lr, momentum) in enumerate(rates):
+        inputs |= {f"rate{group}": lr, f"momentum{group}": momentum}
+    inputs |= {f"report{index}": report for index, report in enumerate(reports)}
+    attributes = {
+        "groups": len(rates),
+        "finite": options.finite,
+        "clip_norm": options.clip_norm or 0.0,
+    }
+    scale = step.recorder.fresh("scale", np.float32)
+    functions.call("Gate", inputs, [status, scale], attributes, body)
+    return scale
+
+
+def _lowest(causes: Sequence[tuple[Tensor, Sequence[int]]]) -> Tensor:
+    """The status of the lowest cause, at its lowest index; 0 if there is none."""
+    first, *others = (cause for cause, _ in causes)
+    codes = first.op("Concat", *others, axis=0)
+    indices = np.array([index for _, indices in causes for index in indices], np.float32)
+    span = int(indices.max()) + 1
+    nothing = float(span * (max(Cause) + 1))
+    key = (codes > 0).where(codes * span + indices, nothing).op("ReduceMin", keepdims=0)
+    key = (key < nothing).where(key, 0.0).cast(np.int64)
+    return key % span * STATUS_BASE + key // span

@@ -1,0 +1,92 @@
+"""Model-local functions: the portable bodies of the operators in our domain."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from ort_optim.graph.contract import DOMAIN
+from ort_optim.recorder import OPSET, Recorder, Tensor
+
+# A function has one body a model, so the second variant of `Adagrad` is called `Adagrad_2`.
+# The native libraries register this many names for each operator.
+FUSED_VARIANTS = 16
+
+Body = Callable[[Mapping[str, Tensor]], Sequence[Tensor]]
+
+
+class Functions:
+    """Records calls, and one function body for each distinct way an operator is used.
+
+    Operators named in `fused` get no body: the graph is for a session that has their kernels.
+    """
+
+    def __init__(self, fused: Collection[str] = ()) -> None:
+        self.protos: list[onnx.FunctionProto] = []
+        self._fused = fused
+        self._variants: dict[str, dict[Hashable, str]] = {}
+
+    def call(
+        self,
+        name: str,
+        inputs: Mapping[str, Tensor],
+        outputs: Sequence[Tensor],
+        attributes: Mapping[str, Any],
+        body: Body,
+        *,
+        rank: int = 0,
+        linked: Mapping[str, int] | None = None,
+    ) -> None:
+        """Call the operator `name`.
+
+        `body` may depend on the attributes, the input types and `rank`. It gets its inputs by
+        name, and with them the `linked` attributes, which calls can vary while sharing a body.
+        """
+        linked = linked or {}
+        if name not in self._fused:
+            variants = self._variants.setdefault(name, {})
+            types = [(role, tensor.dtype.name) for role, tensor in inputs.items()]
+            key = repr((attributes, types, rank))
+            if key not in variants:
+                if len(variants) == FUSED_VARIANTS:
+                    warnings.warn(
+                        f"the graph uses {name} in more than {FUSED_VARIANTS} ways; a host that "
+                        "loads the native library runs the others as standard operators",
+                        stacklevel=2,
+                    )
+                variants[key] = f"{name}_{len(variants) + 1}" if variants else name
+                self.protos.append(_function(variants[key], inputs, attributes, linked, body))
+            name = variants[key]
+        recorder = outputs[0].recorder
+        recorder.node(name, list(inputs.values()), outputs, domain=DOMAIN, **attributes, **linked)
+
+
+def _function(
+    name: str,
+    inputs: Mapping[str, Tensor],
+    attributes: Collection[str],
+    linked: Collection[str],
+    body: Body,
+) -> onnx.FunctionProto:
+    recorder = Recorder()
+    formal = {role: recorder.tensor(role, tensor.dtype) for role, tensor in inputs.items()}
+    for attribute in linked:
+        formal[attribute] = recorder.tensor(attribute, np.int64)
+        recorder.node("Constant", [], [formal[attribute]]).attribute.add(
+            name="value_int", ref_attr_name=attribute, type=onnx.AttributeProto.INT
+        )
+    results = recorder.own(body(formal))
+    return helper.make_function(
+        DOMAIN,
+        name,
+        list(inputs),
+        [result.name for result in results],
+        recorder.nodes,
+        [helper.make_opsetid("", OPSET)],
+        attributes=[*attributes, *linked],
+    )

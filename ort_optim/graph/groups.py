@@ -1,0 +1,64 @@
+"""Assign parameters to rules by name pattern."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import TypeAlias
+
+from ort_optim.rules import Rule
+
+Rules: TypeAlias = Rule | Mapping[str, Rule]
+
+
+@dataclass(frozen=True)
+class Group:
+    """The parameters that share a rule and a learning rate."""
+
+    pattern: str
+    rule: Rule
+    names: tuple[str, ...]
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    """Names for an error message."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
+
+
+def assign_groups(shapes: Mapping[str, Sequence[int | str]], rules: Rules) -> tuple[Group, ...]:
+    """Give each parameter to the first pattern that is its name or matches it as a glob."""
+    names = list(shapes)
+    if not names:
+        raise ValueError("there are no parameters to optimize")
+    for name in names:
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"a parameter's name must be a non-empty string, got {name!r}")
+
+    groups = []
+    left = dict.fromkeys(names)
+    for pattern, rule in (rules if isinstance(rules, Mapping) else {"*": rules}).items():
+        if not isinstance(pattern, str):
+            raise TypeError(f"a group's pattern must be a string, got {pattern!r}")
+        if not isinstance(rule, Rule):
+            raise TypeError(f"group {pattern!r} needs a rule such as Adagrad(lr=0.1), got {rule!r}")
+        matches = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
+        if not matches:
+            raise ValueError(f"pattern {pattern!r} matches none of the parameters {listed(names)}")
+        members = tuple(name for name in matches if name in left)
+        if not members and pattern != "*":
+            message = f"pattern {pattern!r} has no effect: earlier ones take {listed(matches)}"
+            warnings.warn(message, stacklevel=3)
+        for name in members:
+            del left[name]
+            if rule.rowwise and not shapes[name]:
+                raise ValueError(
+                    f"parameter {name!r} is a scalar, and {type(rule).__name__} needs rows; "
+                    "give it a group with Adagrad"
+                )
+        groups.append(Group(pattern, rule, members))
+    if left:
+        raise ValueError(f"no pattern matches {listed(list(left))}; add a group such as '*'")
+    return tuple(groups)

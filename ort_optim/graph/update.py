@@ -1,0 +1,173 @@
+"""The second half of a step: apply a rule to one parameter, unless `status` forbids it."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+
+from ort_optim.graph.checks import StepOptions
+from ort_optim.graph.functions import Functions
+from ort_optim.graph.params import Param
+from ort_optim.graph.rounding import random_key, round_stochastically
+from ort_optim.recorder import Tensor
+from ort_optim.rules import Rule, State, Step
+
+WEIGHTS = "weights"
+
+
+def update(
+    functions: Functions,
+    name: str,
+    param: Param,
+    rule: Rule,
+    options: StepOptions,
+    inputs: Mapping[str, Tensor],
+    outputs: Sequence[Tensor],
+) -> None:
+    """Call the rule's operator.
+
+    `inputs` are status, learning_rate, momentum, step, scale, seed, weights, the state, grad
+    and, unless that is dense, rows and count. `outputs` are the new weights and state.
+    """
+    attributes = {
+        **rule.attributes(),
+        "sparse": param.gradient != "dense",
+        "scaled": options.loss_scale or options.norm,
+        "clip_value": options.clip_value or 0.0,
+    }
+    functions.call(
+        type(rule).__name__,
+        inputs,
+        outputs,
+        attributes,
+        lambda formal: _Body(formal, param, rule, options).record(),
+        rank=len(param.shape) if rule.rowwise or param.needs_seed(rule) else 0,
+        linked={"salt": zlib.crc32(name.encode())},
+    )
+
+
+def row_squares(weights: Tensor, rank: int) -> Callable[[Tensor, bool], Tensor]:
+    """`Step.row_squares` for a parameter of that rank."""
+
+    def reduce(x: Tensor, mean: bool) -> Tensor:
+        if rank == 1:
+            return x * x
+        if mean:
+            # Dividing first keeps the sum finite whenever each square is.
+            x = x * (1 / _row_width(weights).cast(np.float32).sqrt())
+        return (x * x).op("ReduceSum", list(range(1, rank)))
+
+    return reduce
+
+
+def _row_width(weights: Tensor) -> Tensor:
+    return weights.op("Shape", start=1).op("ReduceProd", keepdims=0)
+
+
+class _Body:
+    """The portable body of one rule's operator.
+
+    Each output is written by one node, `ScatterND` or `Where`, from the matching input. Bound
+    onto that input, it is then updated in place, and a sparse step copies no table.
+    """
+
+    def __init__(
+        self, inputs: Mapping[str, Tensor], param: Param, rule: Rule, options: StepOptions
+    ) -> None:
+        self.inputs, self.param, self.rule, self.options = inputs, param, rule, options
+        self.names = [WEIGHTS, *(slot.name for slot in rule.slots())]
+        self.per_row = {slot.name for slot in rule.slots() if slot.per_row}
+        self.row_axes = list(range(1, len(param.shape)))
+        self.applied = inputs["status"].equals(0)
+
+    def record(self) -> Sequence[Tensor]:
+        tensors = {name: self.inputs[name] for name in self.names}
+        due = self.rule.sweep_due(self.inputs["step"])
+        if due is None:
+            return self._update(tensors)
+        return due.recorder.branch(
+            due & self.applied,
+            lambda: self._update(self._sweep(tensors)),
+            lambda: self._update(tensors),
+        )
+
+    def _sweep(self, tensors: State) -> State:
+        w, state = self._widened(tensors)
+        w, changed = self.rule.sweep(w, state, self._step(None))
+        changed[WEIGHTS] = self._rounded(WEIGHTS, w, None, stream=len(self.names))
+        return tensors | {name: self._narrowed(name, new) for name, new in changed.items()}
+
+    def _update(self, tensors: State) -> list[Tensor]:
+        g, rows = self.inputs["grad"], None
+        if self.param.gradient == "dense":
+            g = g.op("Reshape", tensors[WEIGHTS].op("Shape"))
+            old = tensors
+        else:
+            # A refused step touches no rows.
+            end = self.inputs["count"] * self.applied.cast(np.int64)
+            g, rows = g.op("Slice", [0], end), self.inputs["rows"].op("Slice", [0], end)
+            old = {name: tensor.op("Gather", rows) for name, tensor in tensors.items()}
+        if self.options.loss_scale or self.options.norm:
+            g = g * self.inputs["scale"]
+        if self.options.clip_value is not None:
+            g = g.op("Clip", -self.options.clip_value, self.options.clip_value)
+
+        w, state = self._widened(old)
+        new_w, changed = self.rule.update(w, g, state, self._step(rows))
+        changed[WEIGHTS] = self._rounded(WEIGHTS, new_w, rows, stream=0)
+
+        results = dict(tensors)
+        for name, new in changed.items():
+            if rows is None:
+                kept = w if name == WEIGHTS else state[name]
+                results[name] = self._narrowed(name, self.applied.where(new, kept))
+            else:
+                targets = rows.op("Unsqueeze", [1])
+                results[name] = tensors[name].op("ScatterND", targets, self._narrowed(name, new))
+        return list(results.values())
+
+    def _widened(self, tensors: State) -> tuple[Tensor, State]:
+        """Tensors as a rule sees them: no 16-bit floats, and all of one rank."""
+        wide = {}
+        for name, tensor in tensors.items():
+            if name in self.per_row and self.row_axes:
+                tensor = tensor.op("Unsqueeze", self.row_axes)
+            wide[name] = tensor.cast(np.float32) if tensor.dtype.itemsize == 2 else tensor
+        return wide.pop(WEIGHTS), wide
+
+    def _narrowed(self, name: str, tensor: Tensor) -> Tensor:
+        if name in self.per_row and self.row_axes:
+            tensor = tensor.op("Squeeze", self.row_axes)
+        return tensor.cast(self.inputs[name].dtype)
+
+    def _step(self, rows: Tensor | None) -> Step:
+        def stored(name: str, x: Tensor) -> Tensor:
+            rounded = self._rounded(name, x, rows, stream=self.names.index(name))
+            return rounded.cast(self.inputs[name].dtype).cast(np.float32)
+
+        return Step(
+            lr=self.inputs["learning_rate"],
+            momentum=self.inputs["momentum"],
+            t=self.inputs["step"],
+            row_squares=row_squares(self.inputs[WEIGHTS], len(self.param.shape)),
+            stored=stored,
+        )
+
+    def _rounded(self, name: str, x: Tensor, rows: Tensor | None, stream: int) -> Tensor:
+        dtype = self.inputs[name].dtype
+        if dtype.itemsize != 2 or self.rule.rounding == "nearest":
+            return x
+        key = random_key(self.inputs["seed"], self.inputs["salt"], self.inputs["step"], stream)
+        return round_stochastically(x, dtype, key, self._positions(rows))
+
+    def _positions(self, rows: Tensor | None) -> Tensor:
+        """The flat position in the parameter of each element of `rows`, or of all."""
+        weights = self.inputs[WEIGHTS]
+        if rows is not None and not self.row_axes:
+            return rows
+        size = weights.op("Size") if rows is None else _row_width(weights)
+        shape = weights.op("Shape", start=0 if rows is None else 1)
+        within = weights.recorder.op("Range", 0, size, 1).op("Reshape", shape)
+        return within if rows is None else rows.op("Unsqueeze", self.row_axes) * size + within
