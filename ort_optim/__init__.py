@@ -1,0 +1,39 @@
+"""The optimizers that ONNX Runtime lacks."""
+
+from ort_optim.graph.build import build_graph
+from ort_optim.graph.params import Param
+from ort_optim.kernels import library_path
+from ort_optim.rules import SGD, Adagrad, AdamW, EnsembleRowwiseAdagrad, RowwiseAdagrad
+from ort_optim.runtime.gradients import SparseGrad
+from ort_optim.runtime.optimizer import Optimizer
+from ort_optim.schedules import (
+    LinearLR,
+    LRRangeTest,
+    OneCycle,
+    WarmupCosineLR,
+    WarmupDecayLR,
+    WarmupLR,
+    schedule_from_config,
+)
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "AdamW",
+    "EnsembleRowwiseAdagrad",
+    "LRRangeTest",
+    "LinearLR",
+    "OneCycle",
+    "Optimizer",
+    "Param",
+    "RowwiseAdagrad",
+    "SparseGrad",
+    "WarmupCosineLR",
+    "WarmupDecayLR",
+    "WarmupLR",
+    "build_graph",
+    "library_path",
+    "schedule_from_config",
+]

@@ -1,0 +1,1 @@
+"""Run optimizer graphs in place through ONNX Runtime."""

@@ -1,0 +1,144 @@
+"""See another library's array without a copy, through DLPack or the CUDA array interface."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+_DL_CPU, _DL_CUDA, _DL_PINNED, _DL_MANAGED = 1, 2, 3, 13
+_DL_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
+_DL_BOOL = 6
+
+
+class _DLTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+@dataclass
+class Memory:
+    """Where an array lies. `owner` keeps it alive; `strides` are in bytes, or None if packed."""
+
+    pointer: int
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    strides: tuple[int, ...] | None
+    owner: Any
+    writable: bool = True
+    card: int | None = None  # Unknown for the CUDA array interface.
+    stream: int | None = None  # Work on this stream may still be writing the array.
+
+    @property
+    def contiguous(self) -> bool:
+        if self.strides is None or 0 in self.shape:
+            return True
+        return all(
+            size == 1 or stride == self.dtype.itemsize * math.prod(self.shape[axis + 1 :])
+            for axis, (size, stride) in enumerate(zip(self.shape, self.strides, strict=True))
+        )
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        return {
+            "version": 3,
+            "data": (self.pointer, not self.writable),
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": f"|V{self.dtype.itemsize}",
+        }
+
+    def on_host(self) -> np.ndarray:
+        """Host memory as a NumPy view, bfloat16 too."""
+        if 0 in self.shape:
+            return np.empty(self.shape, self.dtype)
+        return np.asarray(self).view(self.dtype)
+
+
+def is_on_gpu(array: Any) -> bool:
+    if hasattr(array, "__dlpack_device__"):
+        return array.__dlpack_device__()[0] in (_DL_CUDA, _DL_MANAGED)
+    return hasattr(array, "__cuda_array_interface__")
+
+
+def host_view(array: Any) -> np.ndarray | None:
+    """A NumPy view of a host array of any library; None if it offers none."""
+    if isinstance(array, np.ndarray):
+        return array
+    if hasattr(array, "__dlpack__") and array.__dlpack_device__()[0] in (_DL_CPU, _DL_PINNED):
+        return _from_dlpack(array, None).on_host()
+    return None
+
+
+def gpu_memory(array: Any, stream: int) -> Memory:
+    """With DLPack, the array's library makes `stream` wait for its own work."""
+    if hasattr(array, "__dlpack__"):
+        return _from_dlpack(array, stream)
+    interface = array.__cuda_array_interface__
+    pointer, read_only = interface["data"]
+    return Memory(
+        pointer,
+        tuple(interface["shape"]),
+        np.dtype(interface["typestr"]),
+        interface.get("strides"),
+        array,
+        writable=not read_only,
+        # PyTorch and older producers name no stream; they mean the default one.
+        stream=interface.get("stream", 1),
+    )
+
+
+def _from_dlpack(array: Any, stream: int | None) -> Memory:
+    if getattr(array, "requires_grad", False):
+        array = array.detach()
+    # The capsule is never consumed: its destructor releases the array when the view goes.
+    capsule = array.__dlpack__() if stream is None else array.__dlpack__(stream=stream)
+    tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    if tensor.code == _DL_BOOL:
+        dtype = np.dtype(np.bool_)
+    elif tensor.code in _DL_KINDS:
+        dtype = np.dtype(f"{_DL_KINDS[tensor.code]}{tensor.bits}")
+    else:
+        raise TypeError(f"arrays of {getattr(array, 'dtype', 'this type')} are not supported")
+    strides = None
+    if tensor.strides:
+        strides = tuple(stride * dtype.itemsize for stride in tensor.strides[: tensor.ndim])
+    return Memory(
+        (tensor.data or 0) + tensor.byte_offset,
+        tuple(tensor.shape[: tensor.ndim]),
+        dtype,
+        strides,
+        capsule,
+        # JAX exports its immutable arrays without saying so.
+        writable=hasattr(array, "__setitem__") and not hasattr(array, "at"),
+        card=tensor.device_id,
+    )
+
+
+def packed_copy(array: Any, dtype: np.dtype) -> Any:
+    """A contiguous GPU copy of another type, made by the array's own library."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        return array.detach().to(getattr(torch, dtype.name)).contiguous()
+    if not hasattr(array, "astype"):
+        raise TypeError(f"a {type(array).__name__} on the GPU must be contiguous {dtype.name}")
+    return array.astype(dtype).ravel().reshape(array.shape)

@@ -1,0 +1,88 @@
+"""The optimizer for people who bring their own gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+
+from ort_optim.graph.build import optimizer_graph
+from ort_optim.graph.groups import listed
+from ort_optim.graph.params import Param
+from ort_optim.runtime.gradients import FLOAT32, Gradient, prepare
+from ort_optim.runtime.stepper import Stepper
+
+
+class Optimizer(Stepper):
+    """Steps arrays in place through ONNX Runtime.
+
+    `params` maps names to float32, float16 or bfloat16 arrays. `rules` is one rule, or a mapping
+    from name patterns to rules where the first match wins.
+
+    device: `"cpu"`, `"cuda"` or `"cuda:N"`. On a GPU, NumPy parameters are uploaded once.
+    kernels: `"fused"`, `"portable"`, or `"auto"`, which warns if it must take the latter.
+    threads: the size of ORT's thread pool; by default, one a core.
+    nonfinite: what a NaN or infinite gradient or rate does: `"raise"`, `"skip"` or `"allow"`.
+    clip_norm, clip_value: limits on the global norm, and on each element, of the gradients.
+    loss_scale: what gradients are divided by; also a property.
+    seed: for stochastic rounding.
+    cuda_graph: capture the step once for each set of shapes, and replay it.
+    state: arrays to use in place of fresh state, as `{"items": {"sum": array}}`.
+    """
+
+    def step(self, grads: Mapping[str, Any]) -> bool:
+        """Update every parameter that has a gradient: an array or a `SparseGrad`.
+
+        A step is all or nothing: after an error no weight, state or count has changed. Returns
+        False if `nonfinite="skip"` left the step out.
+        """
+        if type(grads) is not dict and not isinstance(grads, Mapping):
+            raise TypeError(
+                f"step takes a mapping of names to gradients, got {type(grads).__name__}"
+            )
+        with self._lock:
+            gradients: dict[str, Gradient] = {}
+            for name, grad in grads.items():
+                weights = self._weights.get(name)
+                if weights is None:
+                    known = listed(list(self._weights))
+                    raise ValueError(f"there is no parameter {name!r}; the names are {known}")
+                if (
+                    type(grad) is np.ndarray
+                    and grad.dtype is FLOAT32
+                    and grad.shape == weights.shape
+                ):
+                    gradients[name] = Gradient(None, {"values": grad})
+                elif grad is not None:
+                    gradients[name] = prepare(name, grad, weights, self._device)
+
+            key: Hashable = frozenset([(name, g.param) for name, g in gradients.items()])
+            if self._capture:
+                shapes = {
+                    n: tuple(a.shape for a in g.arrays.values()) for n, g in gradients.items()
+                }
+                key = key, frozenset(shapes.items())
+            bound = self._bound(key, lambda fused: self._graph(gradients, fused))
+            feed = bound.program.feed
+            for name, inputs in bound.gradient_inputs.items():
+                for role, array in gradients[name].arrays.items():
+                    feed(inputs[role], array)
+            return self._run(bound, gradients)[0]
+
+    def _graph(self, gradients: Mapping[str, Gradient], fused: Collection[str]) -> onnx.ModelProto:
+        params = {
+            name: gradients[name].param or Param(weights.shape, dtype=weights.dtype)
+            for name, weights in self._weights.items()
+            if name in gradients
+        }
+        for group in self._groups if self._capture else ():
+            portable = type(group.rule).__name__ not in fused
+            for name in (name for name in group.names if portable and name in params):
+                if params[name].gradient != "dense" or getattr(group.rule, "mode", "") == "table":
+                    raise ValueError(
+                        f"cuda_graph=True cannot capture the portable step of {name!r}: what it "
+                        "runs depends on values read back from the GPU. Use the fused kernels"
+                    )
+        return optimizer_graph(params, self._groups, self._options, fused)

@@ -1,0 +1,77 @@
+"""Import ONNX Runtime and open its sessions."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+OLDEST = (1, 19, 2)
+_OLDEST_WITH_BFLOAT16 = (1, 20, 0)
+
+Provider = tuple[str, dict[str, str]]
+
+
+def onnxruntime() -> Any:
+    try:
+        import onnxruntime
+    except ModuleNotFoundError as error:
+        if error.name != "onnxruntime":
+            raise
+        raise ModuleNotFoundError(
+            "running a step needs ONNX Runtime. Install exactly one of onnxruntime (the 'cpu' "
+            "extra), onnxruntime-gpu ('cuda') and onnxruntime-training-cpu ('training')",
+            name="onnxruntime",
+        ) from None
+    if _version(onnxruntime) < OLDEST:
+        raise ImportError(
+            f"ort-optim needs ONNX Runtime 1.19.2 or newer, not {onnxruntime.__version__}"
+        )
+    return onnxruntime
+
+
+def _version(module: Any) -> tuple[int, ...]:
+    parts = module.__version__.partition("+")[0].split(".")[:3]
+    return tuple(int(part) if part.isdigit() else 0 for part in parts)
+
+
+def require_bfloat16(what: str) -> None:
+    module = onnxruntime()
+    if _version(module) < _OLDEST_WITH_BFLOAT16:
+        raise ValueError(
+            f"{what} is bfloat16, which ONNX Runtime {module.__version__} cannot bind; "
+            "use 1.20 or newer, or another type"
+        )
+
+
+def open_session(
+    model: onnx.ModelProto,
+    provider: Provider,
+    library: Path | None,
+    threads: int | None,
+    profile: str | None = None,
+) -> Any:
+    """A session on exactly this provider. `profile` is a file prefix for ORT's trace."""
+    module = onnxruntime()
+    options = module.SessionOptions()
+    options.intra_op_num_threads = threads or 0
+    options.log_severity_level = 4  # Errors arrive as exceptions.
+    # ORT would keep a memory plan for every batch size that it meets.
+    options.enable_mem_pattern = False
+    # Between steps the cores belong to the forward pass.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if library is not None:
+        options.register_custom_ops_library(str(library))
+    if profile is not None:
+        options.enable_profiling, options.profile_file_prefix = True, profile
+    session = module.InferenceSession(
+        model.SerializeToString(), options, providers=[provider], enable_fallback=0
+    )
+    session.disable_fallback()
+    if provider[0] not in session.get_providers():
+        raise RuntimeError(
+            f"ONNX Runtime could not start its {provider[0]}; its log above names the library "
+            "that is missing. `pip install 'onnxruntime-gpu[cuda,cudnn]'` brings CUDA and cuDNN"
+        )
+    return session

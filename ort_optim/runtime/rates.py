@@ -1,0 +1,70 @@
+"""Each group's learning rate and momentum, fixed or scheduled."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from ort_optim import arguments
+from ort_optim.graph.groups import Group, listed
+from ort_optim.rules import Rate
+from ort_optim.rules.base import checked_rate
+from ort_optim.schedules import Schedule
+
+
+class Rates:
+    """`taken` is the number of steps taken, so the first update uses a schedule's value at 0."""
+
+    def __init__(self, groups: Sequence[Group]) -> None:
+        self._patterns = [group.pattern for group in groups]
+        self._momenta = [group.rule.initial_momentum() for group in groups]
+        self.current: list[Rate] = [group.rule.lr for group in groups]
+
+    def _select(self, pattern: str | None) -> Sequence[int]:
+        if pattern is None:
+            return range(len(self._patterns))
+        if pattern not in self._patterns:
+            raise ValueError(
+                f"there is no group {pattern!r}; a group goes by its pattern: "
+                f"{listed(self._patterns)}"
+            )
+        return [self._patterns.index(pattern)]
+
+    def set(self, rate: Rate, pattern: str | None) -> None:
+        rate = checked_rate(rate, "the learning rate")
+        for group in self._select(pattern):
+            self.current[group] = rate
+
+    def get(self, taken: int, pattern: str | None) -> float:
+        values = {self._patterns[i]: self._rate(i, taken) for i in self._select(pattern)}
+        if len(set(values.values())) > 1:
+            raise ValueError(f"the groups' learning rates differ, {values}; pick one with group=")
+        return next(iter(values.values()))
+
+    def at(self, taken: int) -> list[float]:
+        """Each group's rate, then its momentum. The graph judges rates that are not finite."""
+        values = []
+        for group, rate in enumerate(self.current):
+            if type(rate) is float:
+                values += (rate, self._momenta[group] or 0.0)
+            else:
+                values += (self._rate(group, taken), self._momentum(group, taken))
+        return values
+
+    def _rate(self, group: int, taken: int) -> float:
+        rate = self.current[group]
+        if not callable(rate):
+            return rate
+        what = f"the learning rate of group {self._patterns[group]!r} at step {taken + 1}"
+        value = arguments.real(what, rate(taken))
+        if -math.inf < value < 0:
+            raise ValueError(f"{what} must be at least 0, got {value}")
+        return math.inf if value > arguments.FLOAT32_MAX else value
+
+    def _momentum(self, group: int, taken: int) -> float:
+        rate, fixed = self.current[group], self._momenta[group]
+        cycled = rate.momentum(taken) if isinstance(rate, Schedule) else None
+        if fixed is None or cycled is None:
+            return fixed or 0.0
+        what = f"the momentum of group {self._patterns[group]!r} at step {taken + 1}"
+        return arguments.number(what, cycled, below=1)

@@ -1,0 +1,49 @@
+"""The scalars of a step, packed so that one copy each way carries them all."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+
+from ort_optim.runtime.buffers import Buffer, HostBuffer
+from ort_optim.runtime.devices import Device
+
+NOT_RUN = -1
+
+_STRIDE = 16  # GPU kernels may read any input with 16-byte loads.
+_TYPES = {"status": "q", "loss": "f", "step": "q", "seed": "q", "loss_scale": "f"}
+_RESULTS = struct.Struct("=q8xf")
+
+
+class Scalars:
+    def __init__(self, device: Device, groups: int) -> None:
+        types = dict(_TYPES)
+        for group in range(groups):
+            types |= {f"learning_rate.{group}": "f", f"momentum.{group}": "f"}
+        padded = (f"{code}{_STRIDE - struct.calcsize(code)}x" for code in types.values())
+        self._layout = struct.Struct("=" + "".join(padded))
+        self._packed = device.zeros((self._layout.size,), np.dtype(np.uint8))
+        self._remote = not isinstance(self._packed, HostBuffer)
+        self._host = self._packed.read()
+        self._bytes = self._host.data
+        self._views = {
+            role: self._packed.view(i * _STRIDE, (), np.dtype(np.int64 if code == "q" else code))
+            for i, (role, code) in enumerate(types.items())
+        }
+
+    def __getitem__(self, role: str) -> Buffer:
+        return self._views[role]
+
+    def send(self, step: int, seed: int, loss_scale: float, rates: Sequence[float]) -> None:
+        """`rates` holds each group's learning rate, then its momentum."""
+        self._layout.pack_into(self._bytes, 0, NOT_RUN, 0.0, step, seed, loss_scale, *rates)
+        if self._remote:
+            self._packed.write(self._host)
+
+    def receive(self) -> tuple[int, float]:
+        """The status and the loss."""
+        source = self._packed.read(0, _RESULTS.size).data if self._remote else self._bytes
+        status, loss = _RESULTS.unpack_from(source)
+        return status, loss
