@@ -18,8 +18,9 @@ from ort_optim.graph.contract import STATUS_BASE, Cause, read_contract
 from ort_optim.graph.groups import Rules, assign_groups
 from ort_optim.kernels import OPERATORS
 from ort_optim.rules import Rate
-from ort_optim.runtime import faults, ort
+from ort_optim.runtime import checkpoint, faults, ort
 from ort_optim.runtime.buffers import Buffer
+from ort_optim.runtime.checkpoint_contents import Contents, Progress
 from ort_optim.runtime.devices import Device
 from ort_optim.runtime.gradients import Gradient
 from ort_optim.runtime.program import Program
@@ -161,6 +162,35 @@ class Stepper:
         """Replace the rate or schedule of one group, or of all, from the next step on."""
         with self._lock:
             self._rates.set(learning_rate, group)
+
+    def save(self, path: checkpoint.FilePath) -> None:
+        """Write the whole run to one safetensors file. A crash leaves the old file or the new."""
+        with self._lock:
+            self._device.wait_for(self._written)
+            checkpoint.save(path, self._contents())
+
+    def load(self, path: checkpoint.FilePath, *, grow: bool = False) -> None:
+        """Resume a saved run in place. A file that is damaged or does not fit changes nothing.
+
+        With `grow=True` a parameter may have more rows than were saved; those stay as they are.
+        """
+        with self._lock:
+            self._device.wait_for(self._written)
+            saved = checkpoint.load(path, self._contents(), grow)
+            self._step_count, self._skipped_steps = saved.step_count, saved.skipped_steps
+            self._seed, self._rates.current = saved.seed, list(saved.rates)
+            if saved.loss_scale is not None:
+                self.loss_scale = saved.loss_scale
+
+    def _contents(self) -> Contents:
+        progress = Progress(
+            step_count=self._step_count,
+            skipped_steps=self._skipped_steps,
+            seed=self._seed,
+            loss_scale=self._loss_scale if self._options.loss_scale else None,
+            rates=self._rates.current,
+        )
+        return Contents(self._weights, self._state, self._groups, self._options, progress)
 
     def _open(self, model: onnx.ModelProto, capture: bool = False) -> Program:
         path = None if self._library is None else self._library.path
