@@ -27,14 +27,15 @@ def replacing(path: str) -> Iterator[BinaryIO]:
     temporary = target.with_name(f".ort-optim-{secrets.token_hex(8)}.tmp")
     try:
         unnamed = _create_unnamed(target.parent, mode)
-        with unnamed or open(temporary, "xb", opener=lambda *a: os.open(*a, mode)) as file:
+        with unnamed or _create_named(temporary, mode) as file:
             yield file
             file.flush()
+            # The umask may have cleared some bits. Not every file system allows a change.
+            if old_mode not in (None, stat.S_IMODE(os.fstat(file.fileno()).st_mode)):
+                os.fchmod(file.fileno(), mode)
+            os.fsync(file.fileno())
             if unnamed:
                 _link(unnamed, temporary)
-            if old_mode is not None:
-                temporary.chmod(old_mode)  # The umask may have cleared some bits.
-            os.fsync(file.fileno())
         os.replace(temporary, target)
     except BaseException as error:
         with suppress(OSError):
@@ -54,6 +55,10 @@ def _permissions(target: Path) -> int | None:
         kind = "a folder" if stat.S_ISDIR(mode) else "not a regular file"
         raise ValueError(f"cannot save to {str(target)!r}: it is {kind}")
     return stat.S_IMODE(mode)
+
+
+def _create_named(name: Path, mode: int) -> BinaryIO:
+    return open(name, "xb", opener=lambda path, flags: os.open(path, flags, mode))
 
 
 def _create_unnamed(folder: Path, mode: int) -> BinaryIO | None:
