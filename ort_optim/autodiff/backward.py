@@ -94,7 +94,9 @@ def differentiate(
     if target is not None:
         names[target.name] = recorder.claim("target")
         target = helper.make_value_info(names[target.name], target.type)
-    recorder.nodes.extend(nodes.renamed(body, recorder, names))
+    copies = nodes.renamed(body, recorder, names)
+    nodes.name_all(copies)
+    recorder.nodes.extend(copies)
 
     def moved(tensor: Tensor) -> Tensor:
         return recorder.tensor(names.get(tensor.name, tensor.name), tensor.dtype)

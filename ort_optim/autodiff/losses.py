@@ -17,7 +17,8 @@ IGNORE_INDEX = -100
 
 
 def _mse(prediction: Tensor, target: Tensor) -> Tensor:
-    return (prediction - target) ** 2
+    error = prediction - target
+    return error * error
 
 
 def _bce_with_logits(logits: Tensor, target: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ import onnx
 from onnx import helper
 
 from ort_optim.autodiff import nodes
-from ort_optim.autodiff.rules import RULES
+from ort_optim.autodiff.rules import RULES, STOPS
 from ort_optim.autodiff.shapes import Shapes
 from ort_optim.recorder import OPSET, Recorder
 
@@ -33,6 +33,8 @@ _MOVED_TO_INPUT = {
     },
 }
 _REDEFINED = {"DFT": 20, "GridSample": 20, "GroupNormalization": 21}  # Same name, new meaning.
+# Left whole although ONNX defines them by other operators: Range would become a Loop.
+_KEPT = {*RULES, *STOPS, "Range", "GreaterOrEqual", "LessOrEqual", "DynamicQuantizeLinear"}
 _ONLY_FOR_FLOAT8 = ("saturate", "round_mode")
 
 
@@ -98,7 +100,7 @@ class _Lowering:
             schema = onnx.defs.get_schema(node.op_type, opset)
         except onnx.defs.SchemaError as error:
             raise ValueError(f"{nodes.describe(node)} does not exist in opset {opset}") from error
-        if node.op_type not in RULES and (function := self._definition(node, schema, opset)):
+        if node.op_type not in _KEPT and (function := self._definition(node, schema, opset)):
             defaults = [item.default_value for item in schema.attributes.values()]
             return self._call(node, function, defaults, opset)
         if schema.since_version > OPSET:

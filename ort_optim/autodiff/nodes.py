@@ -99,6 +99,16 @@ def renamed(
     return copies
 
 
+def name_all(nodes: Sequence[onnx.NodeProto]) -> None:
+    """Name each unnamed node after its output.
+
+    ONNX Runtime 1.19 names a fused node after one it replaces, then rejects the duplicates.
+    """
+    names = Recorder(node.name for node in nodes)
+    for node in nodes:
+        node.name = node.name or names.claim(node.output[0])
+
+
 def bound(node: onnx.NodeProto, values: Mapping[str, onnx.AttributeProto]) -> onnx.NodeProto:
     """A copy of a function's node, with the caller's `values` for the attributes it refers to."""
     result = copy(node)

@@ -2,7 +2,7 @@
 
 A size is an integer or a symbol, and equal symbols are equal at run time. The names that a model
 gives its dynamic axes promise no such thing, so every input axis gets a symbol of its own. The
-broadcast of the sizes "d1" and "d2" is "d1|d2", which absorbs either from then on.
+broadcast of the sizes "#1" and "#2" is "#1|#2", which absorbs either from then on.
 """
 
 from __future__ import annotations
@@ -103,13 +103,15 @@ class Shapes:
 
     def _define(self, name: str, kind: onnx.TypeProto, dims: Sequence[Size | None] | None) -> None:
         self.types[name] = kind
+        self._dims.pop(name, None)  # Two subgraphs may use the same name.
+        self._values.pop(name, None)
         if dims is None:
             return
         sizes: list[Size] = []
         for axis, size in enumerate(dims):
             if not isinstance(size, int):
                 if size is None or not all(part in self.origins for part in size.split("|")):
-                    size = f"d{len(self.origins)}"
+                    size = f"#{len(self.origins)}"
                 self.origins.setdefault(size, (name, axis))
             sizes.append(size)
         self._dims[name] = tuple(sizes)

@@ -100,7 +100,7 @@ def save(
     external_data: bool | None = None,
 ) -> None:
     """Write `skeleton` with `arrays` as initializers, in `<path>.data` if they are external."""
-    if external_data is None or not external_data:
+    if not external_data:
         size = skeleton.ByteSize() + sum(array.nbytes for array in arrays.values())
         if external_data is not None and size > PROTOBUF_LIMIT:
             raise ValueError(f"a model of {size} bytes needs external data")
@@ -132,10 +132,7 @@ def save(
 def _append(file: BinaryIO, location: str, name: str, array: np.ndarray) -> onnx.TensorProto:
     if array.nbytes <= _INLINE_BYTES:
         return to_proto(name, array)
-    if array.nbytes >= _ALIGNMENT:
-        file.write(bytes(-file.tell() % _ALIGNMENT))
-    else:
-        file.write(bytes(-file.tell() % array.itemsize))
+    file.write(bytes(-file.tell() % (_ALIGNMENT if array.nbytes >= _ALIGNMENT else 64)))
     tensor = onnx.TensorProto(name=name, dims=array.shape, data_type=element_type(array.dtype))
     tensor.data_location = onnx.TensorProto.EXTERNAL
     for key, value in {"location": location, "offset": file.tell(), "length": array.nbytes}.items():

@@ -173,15 +173,15 @@ class Node:
         target = self.tape.shapes.dims(self.proto.input[index])
         if source is not None and target is not None:
             return self.sum_between(g, source, target)
-        ones = (g.op("Shape").op("Shape") - self.shape(index).op("Shape")).op(
-            "ConstantOfShape", value=storage.to_proto("one", np.ones(1, np.int64))
-        )
-        padded = ones.op("Concat", self.shape(index), axis=0)
+        extra = g.op("Shape").op("Shape") - self.shape(index).op("Shape")
+        padded = _ones(extra, np.int64).op("Concat", self.shape(index), axis=0)
         return self.reshape_to(_sum_where(g, padded.equals(1)), index)
 
     def sum_between(self, g: Tensor, source: Dims, target: Dims) -> Tensor:
         """Sum `g`, of shape `source`, over the axes along which `target` was broadcast."""
         extra = len(source) - len(target)
+        if extra and len(target) == 1 and source[-1] == target[0] != 1:
+            return _column_sums(g)
         padded = (1,) * extra + target
         differing = [axis for axis, size in enumerate(source) if size not in (1, padded[axis])]
         if any(isinstance(padded[axis], str) for axis in differing):
@@ -209,6 +209,17 @@ class Node:
 
     def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> Tensor:
         return self.recorder.op(op_type, *inputs, **attributes)
+
+
+def _column_sums(g: Tensor) -> Tensor:
+    """The gradient of a bias. On several threads, this product is much faster than ReduceSum."""
+    rows = g.op("Flatten", axis=-1)
+    return _ones(rows.op("Shape", end=1), np.float32).op("MatMul", rows)
+
+
+def _ones(shape: Tensor, dtype: type) -> Tensor:
+    one = storage.to_proto("one", np.ones(1, dtype))
+    return shape.op("ConstantOfShape", dtype=dtype, value=one)
 
 
 def _sum_where(g: Tensor, axis_is_summed: Tensor) -> Tensor:

@@ -66,8 +66,10 @@ def softplus(node: Node, g: Tensor) -> Tensor:
 
 @rule("Softmax")
 def softmax(node: Node, g: Tensor) -> Tensor:
-    axis = node.attributes.get("axis", -1)
-    return node.y * (g - (g * node.y).op("ReduceSum", [axis]))
+    y = node.y
+    if any(reader.op_type == "IsNaN" for reader in node.tape.readers[node.proto.output[0]]):
+        y = y.op("IsNaN").where(0, y)  # Attention zeroes a row in which everything is masked.
+    return y * (g - (g * y).op("ReduceSum", [node.attributes.get("axis", -1)]))
 
 
 @rule("LogSoftmax")

@@ -20,7 +20,9 @@ def gather(node: Node, g: Tensor) -> Tensor | Rows:
     dims, axis = node.dims(), node.axis(0)
     indices = node.input(1).cast(np.int64).op("Reshape", [-1])
     indices = _from_zero(indices, node.tape.vector([dims[axis]]))
-    if any(isinstance(size, str) for size in dims[:axis] + dims[axis + 1 :]):
+    if node.tape.shapes.rank(node.proto.input[1]) == 1:
+        values = g
+    elif any(isinstance(size, str) for size in dims[:axis] + dims[axis + 1 :]):
         before, after = node.tape.vector(dims[:axis]), node.tape.vector(dims[axis + 1 :])
         values = g.op(
             "Reshape", before.op("Concat", indices.op("Shape"), after, axis=0), allowzero=1

@@ -24,9 +24,7 @@ def _kept(node: Node, reduced: Tensor) -> Tensor:
 
 def _sum(node: Node, x: Tensor) -> Tensor:
     """Sum over the node's axes, and keep them."""
-    axes = node.input(1) if _has_axes(node) else None
-    keeps_all = node.attributes.get("noop_with_empty_axes", 0)
-    return x.op("ReduceSum", axes, noop_with_empty_axes=keeps_all)
+    return x.op("ReduceSum", *node.inputs[1:], **{**node.attributes, "keepdims": 1})
 
 
 @rule("ReduceSum")
