@@ -1,0 +1,86 @@
+"""Build small models from text, and run what `differentiate` records."""
+
+import numpy as np
+import onnx
+import onnxruntime
+from onnx import helper, numpy_helper
+
+from ort_optim.autodiff import Rows, conform_target, differentiate, prepare
+from ort_optim.recorder import Recorder, make_model, value_info
+
+
+def parse(text, opset=18, **initializers):
+    """A model from a graph in ONNX's text syntax, less its name."""
+    header = f'<ir_version: 9, opset_import: ["" : {opset}, "local" : 1]> graph '
+    model = onnx.parser.parse_model(header + text)
+    for name, array in initializers.items():
+        model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
+    return model
+
+
+def normal(*shape, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
+
+
+def session(model, threads=1):
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4
+    source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
+    return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
+
+
+class Step:
+    """A model's loss and gradients. `sparse` names the weights whose gradients are rows."""
+
+    def __init__(self, model, loss="mse", frozen=(), trainable=(), threads=1, **options):
+        self.forward = prepare(model, frozen, trainable=trainable)
+        recorder = Recorder()
+        self.recorded = recorded = differentiate(self.forward, recorder, loss, **options)
+        self.sparse = {name for name, g in recorded.gradients.items() if isinstance(g, Rows)}
+        tensors, shapes = [recorded.loss], [[]]
+        for name, g in recorded.gradients.items():
+            shape = self.forward.weights[name].shape
+            tensors += [g.indices, g.values] if name in self.sparse else [g]
+            shapes += [[None], [None, *shape[1:]]] if name in self.sparse else [shape]
+        outputs = list(map(value_info, recorder.own(tensors), shapes))
+        inputs = [*recorded.inputs, *recorded.weights, *filter(None, [recorded.target])]
+        self.model = make_model(helper.make_graph(recorder.nodes, "step", inputs, outputs))
+        onnx.checker.check_model(self.model)
+        self.session = session(self.model, threads)
+
+    def raw(self, inputs, target=None):
+        values = {**inputs, **self.forward.weights}
+        if target is not None:
+            values[self.recorded.target.name] = target
+        return self.session.run(None, {v.name: values[v.name] for v in self.model.graph.input})
+
+    def __call__(self, inputs, target=None):
+        """The loss, and every gradient as a dense array."""
+        if target is not None:
+            target = conform_target(self.recorded.target, target)
+        results = iter(self.raw(inputs, target))
+        loss, gradients = next(results), {}
+        assert (loss.shape, loss.dtype) == ((), np.float32)
+        for name in self.recorded.gradients:
+            shape = self.forward.weights[name].shape
+            if name in self.sparse:
+                indices, values = next(results), next(results)
+                assert indices.dtype == np.int64 and (indices >= 0).all()
+                assert (values.shape, values.dtype) == (indices.shape + shape[1:], np.float32)
+                gradients[name] = np.zeros(shape, np.float32)
+                np.add.at(gradients[name], indices, values)
+            else:
+                gradients[name] = next(results)
+                assert (gradients[name].shape, gradients[name].dtype) == (shape, np.float32)
+        return loss, gradients
+
+
+def assert_close(actual, expected, tolerance=1e-4, name=""):
+    """Equal to within `tolerance` of the largest expected magnitude."""
+    expected = np.asarray(expected.detach() if hasattr(expected, "detach") else expected)
+    scale = max(np.abs(expected).max(initial=0), 1e-3)
+    assert np.shape(actual) == expected.shape
+    np.testing.assert_allclose(
+        actual, expected, rtol=0, atol=tolerance * scale, equal_nan=False, err_msg=name
+    )
