@@ -263,7 +263,7 @@ def test_a_group_without_parameters_resumes_its_rate(path):
     ("change", "message"),
     [
         ({"rules": oo.Adagrad()}, "'a' has the rule RowwiseAdagrad in the checkpoint, and Adagrad"),
-        ({"rules": {"a": oo.RowwiseAdagrad(), "b": ENSEMBLE}}, "'b' has the rule.*and Ensemble"),
+        ({"rules": {"a": oo.RowwiseAdagrad(), "b": oo.Adagrad()}}, "'b' has the rule.*and Adagrad"),
         ({"rules": oo.RowwiseAdagrad(eps=0.5)}, "eps=1e-08 in the checkpoint, and eps=0.5"),
         ({"rules": oo.RowwiseAdagrad(rounding="nearest")}, "rounding='stochastic'"),
         ({"dtype": np.float16}, "'params/a' has the dtype float32 in the checkpoint, and float16"),
