@@ -1,0 +1,79 @@
+"""Bring an inference model to the form that ORT's artifact generator takes."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+from onnx import version_converter
+
+from ort_optim.autodiff import nodes, parameters, storage
+from ort_optim.graph.groups import listed
+from ort_optim.recorder import IR_VERSION
+
+NEWEST_OPSET = 21  # Of ONNX Runtime 1.19.2, the last with a training package.
+
+
+@dataclass(frozen=True)
+class BaseModel:
+    """`trainable` maps the names of the weights to train to their shapes."""
+
+    proto: onnx.ModelProto
+    trainable: dict[str, tuple[int, ...]]
+    frozen: list[str]
+
+
+def read_base_model(
+    source: storage.Source, requires_grad: Iterable[str] | None, frozen_params: Iterable[str] | None
+) -> BaseModel:
+    """Without `requires_grad`, every parameter that is not frozen trains."""
+    model, arrays = storage.load(source)
+    if requires_grad is None:
+        parameters.untie(model, arrays)
+    frozen = _initializers("frozen_params", frozen_params or (), arrays)
+    used = {name for node in model.graph.node for name in nodes.reads(node)}
+    if requires_grad is None:
+        chosen = (parameters.find(model, arrays) & used) - frozen
+    else:
+        chosen = _initializers("requires_grad", requires_grad, arrays)
+    trainable = {name: array.shape for name, array in arrays.items() if name in chosen}
+    if both := [name for name in trainable if name in frozen]:
+        raise ValueError(f"requires_grad and frozen_params both name {listed(both)}")
+    if unused := [name for name in trainable if name not in used]:
+        raise ValueError(f"requires_grad names {listed(unused)}, which the model does not use")
+    if not trainable:
+        raise ValueError("there are no parameters to train")
+    for name in trainable:
+        if arrays[name].dtype != np.float32:
+            raise TypeError(f"parameter {name!r} is {arrays[name].dtype}, and must be float32")
+    if (size := sum(array.nbytes for array in arrays.values())) > storage.PROTOBUF_LIMIT:
+        raise ValueError(f"the weights take {size} bytes, and the generator's limit is 2 GB")
+
+    # ORT declares each parameter as an input, and would do so twice.
+    inputs = [value for value in model.graph.input if value.name not in arrays]
+    del model.graph.input[:]
+    model.graph.input.extend(inputs)
+    model.graph.initializer.extend(storage.to_proto(*item) for item in arrays.items())
+    nodes.name_all(model.graph.node)
+    return BaseModel(loadable(model), trainable, sorted(frozen))
+
+
+def _initializers(argument: str, names: Iterable[str], known: Collection[str]) -> set[str]:
+    return parameters.matching(argument, names if isinstance(names, str) else list(names), known)
+
+
+def loadable(model: onnx.ModelProto) -> onnx.ModelProto:
+    """`model`, which may be changed, at an IR version and opset that the training package loads."""
+    opset = max((o.version for o in model.opset_import if o.domain in ("", "ai.onnx")), default=0)
+    if opset > NEWEST_OPSET:
+        try:
+            model = version_converter.convert_version(model, NEWEST_OPSET)
+        except (RuntimeError, version_converter.ConvertError) as error:
+            raise ValueError(
+                f"the model has opset {opset}, and does not convert to {NEWEST_OPSET}, the newest "
+                f"that the training package loads; export it at that opset. ONNX says: {error}"
+            ) from None
+    model.ir_version = IR_VERSION if opset < NEWEST_OPSET else IR_VERSION + 1
+    return model
