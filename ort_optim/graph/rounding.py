@@ -30,7 +30,7 @@ def round_stochastically(x: Tensor, dtype: np.dtype, key: Tensor, elements: Tens
 
     `elements` holds each value's flat position in its parameter.
     """
-    info = ml_dtypes.finfo(dtype)
+    info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call, unused-ignore]
     spare_bits = 23 - info.nmant
     draw = (_mix(key + elements) // 2 ** (32 - spare_bits)).cast(np.float32) * 2.0**-spare_bits
     size = abs(x).op("Min", float(info.max))

@@ -43,7 +43,7 @@ class Rates:
 
     def at(self, taken: int) -> list[float]:
         """Each group's rate, then its momentum. The graph judges rates that are not finite."""
-        values = []
+        values: list[float] = []
         for group, rate in enumerate(self.current):
             if type(rate) is float:
                 values += (rate, self._momenta[group] or 0.0)

@@ -1,0 +1,22 @@
+// Work is cut into pieces by its size alone, so results are the same on any number of threads.
+#pragma once
+
+#include <algorithm>
+
+#include "../tasks.h"
+
+namespace ort_optim::cpu {
+
+// Calls `body(piece, begin, end)` for [0, total) in pieces of `grain`.
+template <class Body>
+void in_pieces(const Queue& queue, int64_t total, int64_t grain, Body body) {
+  auto run = [&](int64_t piece) { body(piece, piece * grain, std::min(total, (piece + 1) * grain)); };
+  if (total <= grain) {
+    if (total) run(0);
+    return;
+  }
+  const auto call = [](void* data, size_t piece) { (*static_cast<decltype(run)*>(data))(piece); };
+  queue.parallel_for(queue.pool, call, ceil_div(total, grain), &run);
+}
+
+}  // namespace ort_optim::cpu

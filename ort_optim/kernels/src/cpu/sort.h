@@ -1,0 +1,72 @@
+// A stable radix sort on a range of bits.
+#pragma once
+
+#include <algorithm>
+#include <utility>
+
+#include "parallel.h"
+
+namespace ort_optim::cpu {
+
+class RadixSort {
+ public:
+  RadixSort(Workspace& workspace, int64_t size, int low_bit, int bits)
+      : size_(size),
+        low_bit_(low_bit),
+        passes_(static_cast<int>(ceil_div(bits, size < 4096 ? 8 : 12))),
+        digit_bits_(static_cast<int>(ceil_div(bits, passes_))),
+        grain_(std::max<int64_t>(kSmallestPiece, ceil_div(size, kMostPieces))),
+        keys_(workspace.take<uint64_t>(size)),
+        spare_(workspace.take<uint64_t>(size)),
+        counts_(workspace.take<uint32_t>(ceil_div(size, grain_) << digit_bits_)) {}
+
+  // To be filled before `sort`. The bits below `low_bit` must ascend.
+  uint64_t* keys() const { return keys_; }
+
+  const uint64_t* sort(const Queue& queue) {
+    if (size_ <= 64) {
+      std::sort(keys_, keys_ + size_);
+      return keys_;
+    }
+    for (int pass = 0; pass < passes_; ++pass) {
+      distribute(queue, low_bit_ + pass * digit_bits_);
+      std::swap(keys_, spare_);
+    }
+    return keys_;
+  }
+
+ private:
+  static constexpr int64_t kSmallestPiece = 1 << 15, kMostPieces = 32;
+
+  void distribute(const Queue& queue, int shift) const {
+    const int64_t digits = int64_t{1} << digit_bits_, pieces = ceil_div(size_, grain_);
+    const uint64_t* from = keys_;
+    uint64_t* to = spare_;
+    const auto digit = [shift, digits](uint64_t key) { return key >> shift & (digits - 1); };
+
+    in_pieces(queue, size_, grain_, [=](int64_t piece, int64_t begin, int64_t end) {
+      uint32_t* counts = counts_ + piece * digits;
+      std::fill_n(counts, digits, 0);
+      for (int64_t i = begin; i < end; ++i) ++counts[digit(from[i])];
+    });
+    uint32_t placed = 0;
+    for (int64_t value = 0; value < digits; ++value) {
+      for (int64_t piece = 0; piece < pieces; ++piece) {
+        placed += std::exchange(counts_[piece * digits + value], placed);
+      }
+    }
+    in_pieces(queue, size_, grain_, [=](int64_t piece, int64_t begin, int64_t end) {
+      uint32_t* next = counts_ + piece * digits;
+      const auto digit_of = digit;
+      for (int64_t i = begin; i < end; ++i) to[next[digit_of(from[i])]++] = from[i];
+    });
+  }
+
+  int64_t size_;
+  int low_bit_, passes_, digit_bits_;
+  int64_t grain_;
+  uint64_t *keys_, *spare_;
+  uint32_t* counts_;
+};
+
+}  // namespace ort_optim::cpu

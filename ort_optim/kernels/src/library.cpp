@@ -1,0 +1,121 @@
+// What a library exports: the registration of its operators with ONNX Runtime.
+
+#include <deque>
+#include <memory>
+
+#include "operators.h"
+
+namespace ort_optim {
+namespace {
+
+// `Adagrad`, `Adagrad_2`, ...: see FUSED_VARIANTS in graph/functions.py.
+constexpr int kVariants = 16;
+constexpr int kInvalidArgument = 2;
+
+using Factory = Operator* (*)(const Attributes&);
+
+template <class Chosen, auto... kArguments>
+Operator* make(const Attributes& attributes) {
+  return new Chosen(attributes, kArguments...);
+}
+
+constexpr std::pair<const char*, Factory> kOperators[] = {
+    {"CheckGradient", make<CheckGradient>},
+    {"CoalesceGradient", make<CoalesceGradient>},
+    {"Gate", make<Gate>},
+    {"Adagrad", make<Update, Rule::kAdagrad>},
+    {"RowwiseAdagrad", make<Update, Rule::kRowwiseAdagrad>},
+    {"EnsembleRowwiseAdagrad", make<Update, Rule::kEnsemble>},
+    {"AdamW", make<Update, Rule::kAdamW>},
+    {"SGD", make<Update, Rule::kSgd>},
+};
+
+// No exception may cross the C API.
+template <class Body>
+ort::Status* guarded(const ort::Api& api, const std::string& name, Body body) {
+  try {
+    body();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return api.CreateStatus(kInvalidArgument, (name + ": " + error.what()).c_str());
+  }
+}
+
+// Every operator is declared with any number of inputs and outputs of any type, and checks them
+// itself. One declaration then serves all storage types and gradient kinds.
+struct Registration : ort::CustomOp {
+  struct Kernel {
+    const ort::Api& api;
+    const Registration& registration;
+    std::unique_ptr<Operator> op;
+  };
+
+  std::string op_name;
+  Factory factory;
+
+  Registration(std::string title, Factory maker)
+      : ort::CustomOp{}, op_name(std::move(title)), factory(maker) {
+    using Self = const ort::CustomOp*;
+    version = ort::kApiVersion;
+    name = [](Self self) { return static_cast<const Registration*>(self)->op_name.c_str(); };
+    provider = [](Self) -> const char* {
+      return backend::kOnGpu ? "CUDAExecutionProvider" : "CPUExecutionProvider";
+    };
+    input_count = output_count = [](Self) { return size_t{1}; };
+    input_type = output_type = input_memory_type = [](Self, size_t) { return 0; };  // Any; default.
+    input_characteristic = output_characteristic = [](Self, size_t) { return ort::kVariadic; };
+    variadic_input_min_arity = variadic_output_min_arity = [](Self) { return 1; };
+    variadic_input_homogeneous = variadic_output_homogeneous = [](Self) { return 0; };
+    start_version = end_version = [](Self) { return 1; };
+    create = [](Self self, const ort::Api* api, const ort::KernelInfo* info, void** kernel) {
+      const Registration& registration = *static_cast<const Registration*>(self);
+      return guarded(*api, registration.op_name, [&] {
+        std::unique_ptr<Operator> op(registration.factory(Attributes(*api, info)));
+        *kernel = new Kernel{*api, registration, std::move(op)};
+      });
+    };
+    compute = [](void* state, ort::KernelContext* context) {
+      const Kernel& kernel = *static_cast<Kernel*>(state);
+      return guarded(kernel.api, kernel.registration.op_name, [&] {
+        Node node(kernel.api, context);
+        kernel.op->compute(node);
+      });
+    };
+    destroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };
+  }
+};
+
+// Sessions refer to the domain and its operators, so they last as long as the library.
+ort::Domain* create_domain(const ort::Api& api) {
+  static std::deque<Registration> registrations;
+  ort::Domain* domain;
+  check(api, api.CreateCustomOpDomain("ort_optim", &domain));
+  for (const auto& [name, factory] : kOperators) {
+    for (int variant = 1; variant <= kVariants; ++variant) {
+      registrations.emplace_back(variant > 1 ? name + ("_" + std::to_string(variant)) : name, factory);
+      check(api, api.CustomOpDomain_Add(domain, &registrations.back()));
+    }
+  }
+  return domain;
+}
+
+}  // namespace
+}  // namespace ort_optim
+
+#define ORT_OPTIM_EXPORT extern "C" __attribute__((visibility("default")))
+
+ORT_OPTIM_EXPORT const char* ort_optim_variant() { return ort_optim::backend::variant(); }
+
+ORT_OPTIM_EXPORT ort_optim::ort::Status* RegisterCustomOps(ort_optim::ort::SessionOptions* options,
+                                                           const ort_optim::ort::ApiBase* base) {
+  using namespace ort_optim;
+  const ort::Api* api = base->get_api(ort::kApiVersion);
+  if (!api) return base->get_api(1)->CreateStatus(kInvalidArgument, "ONNX Runtime is too old");
+  return guarded(*api, "ort_optim", [&] {
+    if (!backend::variant()) {
+      throw std::invalid_argument("ORT_OPTIM_ISA names no instruction set that this CPU runs");
+    }
+    static ort::Domain* const domain = create_domain(*api);
+    check(*api, api->AddCustomOpDomain(options, domain));
+  });
+}

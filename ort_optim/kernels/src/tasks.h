@@ -1,0 +1,165 @@
+// The work of each operator as plain pointers and sizes, and the backend that does it.
+// Every pointer to tensor data, scalars too, is in the backend's own memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define ORT_OPTIM_INLINE __device__ __forceinline__
+#else
+#define ORT_OPTIM_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace ort_optim {
+
+// ONNX's element type codes.
+enum class Type : int { kFloat = 1, kInt64 = 7, kHalf = 10, kBFloat = 16 };
+
+struct Half {
+  uint16_t bits;
+};
+struct BFloat {
+  uint16_t bits;
+};
+
+// What a report says about a gradient: `report[0]` is a cause, and `report[1]` a sum of squares.
+struct Reporting {
+  bool finite;              // Check for NaN, infinity and overflow.
+  bool norm;                // Sum the squares.
+  const float* loss_scale;  // Divide by this first.
+  float* report;
+};
+
+struct CheckTask {
+  Reporting reporting;
+  const float* values;
+  int64_t size;
+};
+
+enum class Gradient { kSparse, kPooled, kRows };
+
+struct CoalesceTask {
+  Reporting reporting;
+  Gradient gradient;
+  bool mean;
+  bool padded;
+  int64_t padding_idx;
+  int64_t table_rows, width, entries, bags;
+  const float* values;
+  const int64_t* indices;
+  const int64_t* offsets;      // Null unless pooled.
+  const float* index_weights;  // May be null.
+  // The results: `*count` ascending rows, and the sum of each one's values.
+  float* summed;
+  int64_t* rows;
+  int64_t* count;
+};
+
+// A group's rate and momentum, or a report's two numbers.
+struct Pair {
+  const float* first;
+  const float* second;
+};
+
+struct GateTask {
+  bool finite;
+  float clip_norm;  // 0 for none.
+  const int64_t* step;
+  const float* loss_scale;
+  const Pair* pairs;  // On the host: one for each group, then one for each report.
+  int64_t groups, pair_count;
+  int64_t* status;
+  float* scale;
+};
+
+enum class Rule { kAdagrad, kRowwiseAdagrad, kEnsemble, kAdamW, kSgd };
+enum class Mode { kCounter, kIteration, kTable };
+
+// The options of all rules, under their names in Python. Each rule reads its own.
+struct Options {
+  bool stochastic, scaled, maximize, decoupled, warm_start, buffered, nesterov;
+  float clip_value, eps, weight_decay, lr_decay, max_norm, ema_decay, beta2, dampening;
+  Mode mode;
+  int64_t step_ema, step_swap, step_start;
+  uint32_t salt;
+};
+
+struct UpdateTask {
+  Rule rule;
+  Options options;
+  const int64_t* status;
+  const float* learning_rate;
+  const float* momentum;
+  const int64_t* step;
+  const float* scale;
+  const int64_t* seed;
+  int64_t table_rows, width;
+  Type weight_type, slow_type;
+  void* weights;
+  void* state[3];
+  const float* grad;
+  const int64_t* rows;  // Null for a dense gradient; else `*count` of `capacity` are in use.
+  const int64_t* count;
+  int64_t capacity;
+};
+
+inline bool is_rowwise(Rule rule) { return rule == Rule::kRowwiseAdagrad || rule == Rule::kEnsemble; }
+
+inline bool sweeps(const UpdateTask& task) {
+  return task.rule == Rule::kEnsemble && task.options.mode == Mode::kTable;
+}
+
+static ORT_OPTIM_INLINE bool sweep_due(const UpdateTask& task) {
+  return *task.step % task.options.step_ema == 0 || *task.step % task.options.step_swap == 0;
+}
+
+// The number of bits that hold every value up to `largest`.
+inline int bits_for(uint64_t largest) { return largest ? 64 - __builtin_clzll(largest) : 0; }
+
+inline int64_t ceil_div(int64_t total, int64_t part) { return (total + part - 1) / part; }
+
+// Where work runs: on a CUDA stream, or on a pool that calls `body(data, i)` for each i < total.
+struct Queue {
+  void* stream;
+  void (*parallel_for)(void* pool, void (*body)(void*, size_t), size_t total, void* data);
+  void* pool;
+};
+
+// Hands out aligned pieces of one allocation. With a null base it only measures them.
+class Workspace {
+ public:
+  explicit Workspace(void* base) : base_(reinterpret_cast<uintptr_t>(base)) {}
+
+  template <class T>
+  T* take(int64_t count) {
+    const uintptr_t start = (base_ + used_ + kAlignment - 1) / kAlignment * kAlignment;
+    used_ = start - base_ + count * sizeof(T);
+    return reinterpret_cast<T*>(start);
+  }
+
+  // Enough for the same pieces from a base of any alignment.
+  size_t bytes() const { return used_ ? used_ + kAlignment : 0; }
+
+ private:
+  static constexpr uintptr_t kAlignment = 256;
+  uintptr_t base_, used_ = 0;
+};
+
+// Implemented in cpu/ and in cuda/; a library holds one of them. Failures are thrown.
+namespace backend {
+
+extern const bool kOnGpu;
+const char* variant();
+
+size_t workspace_bytes(const CheckTask& task);
+size_t workspace_bytes(const CoalesceTask& task);
+
+void run(const CheckTask& task, void* workspace, const Queue& queue);
+void run(const CoalesceTask& task, void* workspace, const Queue& queue);
+void run(const GateTask& task, const Queue& queue);
+void run(const UpdateTask& task, const Queue& queue);
+void copy(void* target, const void* source, size_t bytes, const Queue& queue);
+
+}  // namespace backend
+}  // namespace ort_optim
