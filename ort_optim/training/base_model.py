@@ -11,7 +11,7 @@ from onnx import version_converter
 
 from ort_optim.autodiff import nodes, parameters, storage
 from ort_optim.graph.groups import listed
-from ort_optim.recorder import IR_VERSION
+from ort_optim.recorder import IR_VERSION, Recorder
 
 NEWEST_OPSET = 21  # Of ONNX Runtime 1.19.2, the last with a training package.
 
@@ -57,11 +57,21 @@ def read_base_model(
     model.graph.input.extend(inputs)
     model.graph.initializer.extend(storage.to_proto(*item) for item in arrays.items())
     nodes.name_all(model.graph.node)
+    _add_statistics(model.graph)
     return BaseModel(loadable(model), trainable, sorted(frozen))
 
 
 def _initializers(argument: str, names: Iterable[str], known: Collection[str]) -> set[str]:
     return parameters.matching(argument, names if isinstance(names, str) else list(names), known)
+
+
+def _add_statistics(graph: onnx.GraphProto) -> None:
+    """ORT's gradient of `LayerNormalization` reads two outputs that exporters leave out."""
+    names = Recorder(nodes.every_name(graph))
+    for node in graph.node:
+        if nodes.operator(node) == "LayerNormalization" and len(node.output) == 1:
+            stem = node.output[0]
+            node.output.extend(names.claim(f"{stem}.{role}") for role in ("mean", "inv_std"))
 
 
 def loadable(model: onnx.ModelProto) -> onnx.ModelProto:

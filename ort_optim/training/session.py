@@ -109,8 +109,10 @@ def _buffer(what: str, value: Any, device: Device) -> Buffer:
 
 
 def _joined(name: str, indices: Any) -> Any:
-    """The indices of several batches, whose shapes may differ, as one array."""
-    if not isinstance(indices, list | tuple) or not any(hasattr(i, "__len__") for i in indices):
+    """As one array: indices that a module took, or those of several batches of any shapes."""
+    if isinstance(indices, onnxruntime().OrtValue):
+        return indices.numpy()
+    if not isinstance(indices, list | tuple) or all(map(np.isscalar, indices)):
         return indices
-    batches = [converted(f"the indices of {name!r}", batch, INT64) for batch in indices]
-    return np.concatenate(batches, axis=None)
+    what = f"the indices of {name!r}"
+    return np.concatenate([converted(what, _joined(name, b), INT64) for b in indices], axis=None)

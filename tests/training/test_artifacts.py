@@ -79,6 +79,21 @@ def test_a_model_file_trains_and_its_folder_is_left_alone(tmp_path, monkeypatch,
     assert session.bytes()["frozen"] == START["frozen"].tobytes()
 
 
+def test_a_layer_normalization_with_one_output_trains(tmp_path):
+    model = embedding_model(START)
+    model.graph.node[-1].op_type = "LayerNormalization"  # "frozen" becomes its scale.
+    model.graph.node[-1].input.append("shift")
+    model.graph.initializer.append(onnx.numpy_helper.from_array(np.zeros(3, np.float32), "shift"))
+    generate(tmp_path, model)
+    session = Session(tmp_path)
+    session.backward(IDS, TARGET)
+    hidden = Y - START["frozen"]
+    normalized = (hidden - hidden.mean(1, keepdims=True)) / np.sqrt(hidden.var(1)[:, None] + 1e-5)
+    error = 2 * (normalized * START["frozen"] - TARGET) / TARGET.size
+    gradient = session.state.parameters["frozen"].grad
+    np.testing.assert_allclose(gradient, (error * normalized).sum(0), atol=1e-5)
+
+
 def test_orts_own_adamw_loads(tmp_path):
     generate(tmp_path, optimizer=artifacts.OptimType.AdamW)
     session = Session(tmp_path)

@@ -196,6 +196,15 @@ def test_what_cannot_fit_is_refused_by_name(tmp_path, shapes, rules, message):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_filled_nominal_checkpoint_trains(tmp_path):
+    weights = generate(tmp_path, {"table": (5, 2)}, ENSEMBLE, nominal_checkpoint=True)
+    session = Session(tmp_path, "nominal_checkpoint")
+    buffer = Session(tmp_path).module.get_contiguous_parameters()
+    session.module.copy_buffer_to_parameters(buffer, trainable_only=False)
+    train(session, session.stock_optimizer(0.3), weights, range(5))
+    assert_close(session.weights(), expected(weights, {"table": ENSEMBLE}, range(5)))
+
+
 def test_a_nominal_checkpoint_is_refused_where_tags_are_needed(tmp_path):
     rules = {"a": oo.Adagrad(lr=0.1), "b": oo.Adagrad(lr=0.2)}
     with pytest.raises(ValueError, match=r"'a', 'b'.*nominal"):

@@ -96,7 +96,7 @@ def test_only_listed_rows_change_and_gradients_stay(session):
     optimizer = Optimizer(session.module, RULES)
     session.backward(np.array([1, 2, 3]), np.ones((3, 3), np.float32))
     gradient = session.state.parameters["table"].grad.copy()
-    optimizer.step(rows={"table": [[2, 2], [7, 2]]})
+    optimizer.step(rows={"table": [[2], onnxruntime.OrtValue.ortvalue_from_numpy(np.r_[7, 2, 2])]})
     changed = (session.weights()["table"] != START["table"]).any(axis=1)
     assert np.flatnonzero(changed).tolist() == [2, 7]
     np.testing.assert_array_equal(optimizer.state["table"]["counter"], changed)
