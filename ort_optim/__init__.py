@@ -15,6 +15,7 @@ from ort_optim.schedules import (
     WarmupLR,
     schedule_from_config,
 )
+from ort_optim.training.trainer import Trainer
 
 __version__ = "0.1.0"
 
@@ -30,6 +31,7 @@ __all__ = [
     "Param",
     "RowwiseAdagrad",
     "SparseGrad",
+    "Trainer",
     "WarmupCosineLR",
     "WarmupDecayLR",
     "WarmupLR",

@@ -8,8 +8,8 @@ from typing import Any
 
 import onnx
 
+from ort_optim import schedules
 from ort_optim.rules import Rate
-from ort_optim.schedules import Schedule
 
 DOMAIN = "ort_optim"
 METADATA_KEY = "ort_optim"
@@ -39,9 +39,11 @@ class Cause(IntEnum):
 
 def describe_rate(rate: Rate) -> float | dict[str, Any] | None:
     """A rate as JSON: a number, a built-in schedule's config, or None for any other function."""
-    if isinstance(rate, Schedule):
-        return rate.to_config()
-    return None if callable(rate) else rate
+    if not callable(rate):
+        return rate
+    # A subclass of a built-in schedule may compute anything.
+    built_in = getattr(schedules, type(rate).__name__, None) is type(rate)
+    return rate.to_config() if built_in and isinstance(rate, schedules.Schedule) else None
 
 
 def write_contract(model: onnx.ModelProto, contract: dict[str, Any]) -> None:

@@ -9,6 +9,7 @@ from urllib.parse import quote
 
 from ort_optim import arguments, schedules
 from ort_optim.graph.checks import StepOptions
+from ort_optim.graph.contract import describe_rate
 from ort_optim.graph.groups import Group
 from ort_optim.rules import Rate
 from ort_optim.runtime.buffers import Buffer
@@ -57,7 +58,7 @@ class Contents:
                     "parameters": list(group.names),
                     "rule": type(group.rule).__name__,
                     "options": group.rule.options(),
-                    "learning_rate": _encode_rate(rate),
+                    "learning_rate": describe_rate(rate),
                 }
                 for group, rate in zip(self.groups, progress.rates, strict=True)
             ],
@@ -65,14 +66,8 @@ class Contents:
 
 
 def can_save(rate: Rate) -> bool:
-    """Whether `rate` is a number or a built-in schedule. A subclass of one may compute anything."""
-    return not callable(rate) or getattr(schedules, type(rate).__name__, None) is type(rate)
-
-
-def _encode_rate(rate: Rate) -> Any:
-    if not can_save(rate):
-        return None
-    return rate.to_config() if isinstance(rate, schedules.Schedule) else rate
+    """Whether `rate` is a number or a built-in schedule."""
+    return describe_rate(rate) is not None
 
 
 def decode_rate(saved: Any) -> Rate | None:

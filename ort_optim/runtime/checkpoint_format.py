@@ -23,7 +23,16 @@ from ort_optim.runtime.buffers import Buffer
 FORMAT = "ort-optim"
 VERSION = 1
 
-_CODES = {"float32": "F32", "float16": "F16", "bfloat16": "BF16", "int64": "I64", "uint8": "U8"}
+_CODES = {
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{
+        f"{kind}{bits}": f"{kind[0].upper()}{bits}"
+        for kind in ("int", "uint")
+        for bits in (8, 16, 32, 64)
+    },
+}
 _DTYPES = {code: name for name, code in _CODES.items()}
 _CHECKSUM = "sha256"
 _CHECKSUM_BYTES = 32
@@ -46,17 +55,30 @@ class TensorInfo:
 
 
 def write(file: BinaryIO, metadata: Mapping[str, Any], buffers: Mapping[str, Buffer]) -> None:
+    marks = {
+        "format": FORMAT,
+        "format_version": str(VERSION),
+        "optimizer": json.dumps(metadata, allow_nan=False),
+    }
     checksum = hashlib.sha256()
-    for block in _blocks(metadata, buffers):
+    for block in _blocks(marks, buffers, TensorInfo(_CHECKSUM, "uint8", (_CHECKSUM_BYTES,))):
         checksum.update(block)
         file.write(block)
     file.write(checksum.digest())
 
 
-def _blocks(metadata: Mapping[str, Any], buffers: Mapping[str, Buffer]) -> Iterator[bytes]:
+def write_tensors(file: BinaryIO, buffers: Mapping[str, Buffer]) -> None:
+    """A plain safetensors file of just these tensors."""
+    file.writelines(_blocks({}, buffers))
+
+
+def _blocks(
+    marks: Mapping[str, str], buffers: Mapping[str, Buffer], *trailing: TensorInfo
+) -> Iterator[bytes]:
     # Widest type first: the format allows no gaps, and this keeps every tensor aligned.
     ordered = dict(sorted(buffers.items(), key=lambda item: -item[1].dtype.itemsize))
-    yield _header(metadata, [TensorInfo(n, b.dtype.name, b.shape) for n, b in ordered.items()])
+    tensors = [TensorInfo(name, b.dtype.name, b.shape) for name, b in ordered.items()]
+    yield _header(marks, [*tensors, *trailing])
     for buffer in ordered.values():
         for start, stop in buffer.chunks():
             chunk = buffer.read(start, stop).view(np.uint8)
@@ -65,16 +87,10 @@ def _blocks(metadata: Mapping[str, Any], buffers: Mapping[str, Buffer]) -> Itera
                 yield chunk[offset : offset + _BLOCK_BYTES].tobytes()
 
 
-def _header(metadata: Mapping[str, Any], tensors: list[TensorInfo]) -> bytes:
-    entries: dict[str, Any] = {
-        "__metadata__": {
-            "format": FORMAT,
-            "format_version": str(VERSION),
-            "optimizer": json.dumps(metadata, allow_nan=False),
-        }
-    }
+def _header(marks: Mapping[str, str], tensors: list[TensorInfo]) -> bytes:
+    entries: dict[str, Any] = {"__metadata__": marks}
     end = 0
-    for tensor in (*tensors, TensorInfo(_CHECKSUM, "uint8", (_CHECKSUM_BYTES,))):
+    for tensor in tensors:
         start, end = end, end + tensor.nbytes
         entries[tensor.name] = {
             "dtype": _CODES[tensor.dtype],

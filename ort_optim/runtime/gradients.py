@@ -68,7 +68,7 @@ def prepare(name: str, grad: Any, weights: Buffer, device: Device) -> Gradient:
         return Gradient(None, {"values": dense_values(name, grad, weights, device)})
 
     indices = device.borrow(f"the indices of {name!r}", grad.indices, INT64)
-    arrays = {"indices": _reshaped(indices, (indices.size,))}
+    arrays = {"indices": reshaped(indices, (indices.size,))}
     if isinstance(grad, RowsGrad):
         arrays["values"] = dense_values(name, grad.values, weights, device)
         return Gradient(_param(name, weights, "rows", None, False, None), arrays)
@@ -88,7 +88,7 @@ def prepare(name: str, grad: Any, weights: Buffer, device: Device) -> Gradient:
             f"the gradient values of {name!r} have shape {values.shape}, "
             f"but need {(*leading, *row)}: a row for each {each}"
         )
-    arrays["values"] = _reshaped(values, flat)
+    arrays["values"] = reshaped(values, flat)
     if grad.weights is not None:
         factors = device.borrow(f"the per-index weights of {name!r}", grad.weights, FLOAT32)
         if factors.shape not in (indices.shape, (indices.size,)):
@@ -96,7 +96,7 @@ def prepare(name: str, grad: Any, weights: Buffer, device: Device) -> Gradient:
                 f"the per-index weights of {name!r} have shape {factors.shape}, "
                 f"and its indices {indices.shape}"
             )
-        arrays["weights"] = _reshaped(factors, (indices.size,))
+        arrays["weights"] = reshaped(factors, (indices.size,))
     return Gradient(param, arrays)
 
 
@@ -115,7 +115,7 @@ def _offsets(
     return offsets, (offsets.size - 1,)
 
 
-def _reshaped(array: Array, shape: tuple[int, ...]) -> Array:
+def reshaped(array: Array, shape: tuple[int, ...]) -> Array:
     if array.shape == shape:
         return array
     if isinstance(array, np.ndarray):

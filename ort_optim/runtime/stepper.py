@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Collection, Hashable, Mapping
@@ -262,7 +263,7 @@ class Stepper:
             self._step_count += 1
             return True, loss
         index, cause = status // STATUS_BASE, Cause(status % STATUS_BASE)
-        error = self._fault(bound, cause, index, gradients, rates)
+        error = self._fault(bound, cause, index, gradients, rates, loss)
         if not (cause.skippable and self._options.nonfinite == "skip"):
             raise error
         self._skipped_steps += 1
@@ -285,13 +286,16 @@ class Stepper:
         index: int,
         gradients: Mapping[str, Gradient],
         rates: list[float],
+        loss: float,
     ) -> Exception:
         if cause is Cause.RATE:
             pattern = self._groups[index].pattern
             return faults.rate_fault(pattern, self._step_count + 1, rates[2 * index])
         if cause is Cause.NORM:
             return faults.norm_fault()
-        if index == len(bound.contract["parameters"]):
+        if index == len(bound.contract["parameters"]) or (
+            cause.skippable and not math.isfinite(loss)
+        ):
             return faults.loss_fault()
         name = bound.contract["parameters"][index]["name"]
         buffer: Buffer = self._weights[name]
