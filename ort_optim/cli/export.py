@@ -1,0 +1,103 @@
+"""The flags of `ort-optim export`."""
+
+from __future__ import annotations
+
+import argparse
+import textwrap
+from collections.abc import Iterable
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from ort_optim.autodiff.losses import LOSSES
+from ort_optim.cli.settings import GRADIENT_OPTIONS, STEP_KEYS
+from ort_optim.cli.syntax import parse_options
+from ort_optim.cli.targets import TARGETS, Request
+from ort_optim.rules import RULES
+
+_EXAMPLES = """\
+examples:
+  ort-optim export items:1000,64 --rule RowwiseAdagrad,lr=0.1 --sparse items -o step.onnx
+  ort-optim export model.onnx --rule Adagrad --group '*.bias' SGD,lr=0.1 -o step.onnx
+"""
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s (MODEL | NAME:SHAPE[:DTYPE] ...) --rule RULE [options] -o PATH"
+    parser.epilog = f"{_rules_help()}\n\n{_EXAMPLES}"
+    parser.formatter_class = argparse.RawDescriptionHelpFormatter
+    parser.set_defaults(run=_run)
+
+    add = parser.add_argument
+    add("sources", nargs="*", metavar="SOURCE", help="an ONNX model, or parameters as NAME:SHAPE")
+    add("-o", "--output", required=True, type=Path, metavar="PATH", help="a folder for on-device")
+    add("--target", choices=TARGETS, default="optimizer", help="default: %(default)s")
+    add("--config", type=Path, metavar="FILE", help="settings as JSON; a flag replaces its key")
+
+    add = parser.add_argument_group("parameters (a PATTERN is a name or a glob)").add_argument
+    add("--rule", help="NAME[,option=value...], for every parameter outside the groups")
+    add("--group", nargs=2, action="append", metavar=("PATTERN", "RULE"), help="first match wins")
+    for kind, options in GRADIENT_OPTIONS.items():
+        text = f"give these {kind} gradients; options: {', '.join(options)}"
+        add(f"--{kind}", action="append", metavar="PATTERN[,option=value...]", help=text)
+    add("--frozen", action="append", metavar="PATTERN", help="leave these untrained")
+
+    add = parser.add_argument_group("the step").add_argument
+    add("--clip-norm", type=float, metavar="LIMIT", help="clip gradients by their global norm")
+    add("--clip-value", type=float, metavar="LIMIT", help="clip each element of a gradient")
+    add("--loss-scale", action="store_const", const=True, help="add a loss_scale input")
+    add("--nonfinite", metavar="MODE", help="on NaN or inf: raise (the default), skip or allow")
+
+    add = parser.add_argument_group("on-device and train-step").add_argument
+    add("--loss", help=f"{', '.join(LOSSES)}, or for train-step a scalar output of the model")
+    add("--prediction", metavar="NAME", help="the output of the model that the loss is taken of")
+
+
+def _rules_help() -> str:
+    lines = ["rules, with their options and defaults:"]
+    for name, kind in RULES.items():
+        defaults = " ".join(f"{f.name}={f.default}".replace(" ", "") for f in fields(kind))
+        lines += [f"  {name}", textwrap.indent(textwrap.fill(defaults, 74), " " * 4)]
+    return "\n".join(lines)
+
+
+def _run(args: argparse.Namespace) -> int:
+    request = Request(
+        target=args.target,
+        sources=args.sources,
+        output=args.output,
+        config=args.config,
+        flags=_as_config(args),
+        loss=args.loss,
+        prediction=args.prediction,
+    )
+    for path in TARGETS[args.target](request):
+        print(f"wrote {path}")
+    return 0
+
+
+def _as_config(args: argparse.Namespace) -> dict[str, Any]:
+    """The flags that were given, as a configuration would state them."""
+    config = {key: getattr(args, key) for key in ("frozen", *STEP_KEYS)}
+    if args.rule is not None:
+        config["optimizer"] = _rule_block(args.rule)
+    if args.group:
+        config["groups"] = _by_pattern("group", ((p, _rule_block(rule)) for p, rule in args.group))
+    for kind in GRADIENT_OPTIONS:
+        if texts := getattr(args, kind):
+            config[kind] = _by_pattern(kind, map(parse_options, texts))
+    return {key: value for key, value in config.items() if value is not None}
+
+
+def _rule_block(text: str) -> dict[str, Any]:
+    name, options = parse_options(text)
+    return {"type": name, "params": options}
+
+
+def _by_pattern(flag: str, pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for pattern, value in pairs:
+        if pattern in values:
+            raise ValueError(f"--{flag} {pattern!r} is given twice")
+        values[pattern] = value
+    return values

@@ -1,0 +1,60 @@
+"""`ort-optim inspect`: tell what a file is, and explain it."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ort_optim.cli import reports
+from ort_optim.cli.outline import read_outline
+from ort_optim.graph import contract
+from ort_optim.runtime.checkpoint import read_summary
+from ort_optim.training import on_device
+
+_SCHEDULE_KEY = "ort_optim.schedule"
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("path", type=Path, metavar="FILE", help="a graph or a checkpoint")
+    parser.add_argument("--json", action="store_true", help="print the file's metadata as JSON")
+    parser.add_argument("--verify", action="store_true", help="test a checkpoint's checksum")
+    parser.set_defaults(run=_run)
+
+
+def _run(args: argparse.Namespace) -> int:
+    lines: Iterable[str]
+    if args.verify or _is_safetensors(args.path):
+        summary = read_summary(args.path, verify=args.verify)
+        metadata = {"version": summary.version, **summary.metadata}
+        lines = reports.checkpoint(summary, verified=args.verify)
+    else:
+        metadata, lines = _graph(args.path)
+    print(json.dumps(metadata, indent=2) if args.json else "\n".join(lines))
+    return 0
+
+
+def _is_safetensors(path: Path) -> bool:
+    """Whether the file starts with a small 64-bit length and then JSON, or is named as one."""
+    with path.open("rb") as file:
+        return file.read(9)[4:] == b"\0\0\0\0{" or path.suffix == ".safetensors"
+
+
+def _graph(path: Path) -> tuple[dict[str, Any], list[str]]:
+    model = read_outline(path)
+    entries = {entry.key: entry.value for entry in model.metadata_props}
+    try:
+        if _SCHEDULE_KEY in entries:
+            metadata = json.loads(entries[_SCHEDULE_KEY])
+            return metadata, list(reports.schedule(metadata, model.graph))
+        if on_device.METADATA_KEY in entries:
+            metadata = json.loads(entries[on_device.METADATA_KEY])
+            return metadata, list(reports.on_device(metadata))
+        metadata = contract.read_contract(model)
+        return metadata, list(reports.step(metadata, model.graph))
+    except (json.JSONDecodeError, AttributeError, LookupError, TypeError) as error:
+        raise ValueError(f"{path}: its metadata is malformed ({error!r})") from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None

@@ -1,0 +1,166 @@
+"""What `export` can write: one function for each `--target`. Each returns the files written."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from ort_optim.cli import parameters
+from ort_optim.cli.outline import read_outline
+from ort_optim.cli.settings import Settings, read_settings
+from ort_optim.config import read_json
+from ort_optim.graph.build import build_graph
+from ort_optim.runtime.checkpoint_atomic import replacing
+from ort_optim.schedules import schedule_from_config
+from ort_optim.training import generate_artifacts
+from ort_optim.training.train_step import export_train_step
+
+_ARTIFACTS = ("training_model.onnx", "eval_model.onnx", "optimizer_model.onnx", "checkpoint")
+_STDERR = 2
+
+
+@dataclass(frozen=True)
+class Request:
+    """One `export` command. `flags` are its settings, under the keys of a configuration."""
+
+    target: str
+    sources: Sequence[str]
+    output: Path
+    config: Path | None
+    flags: Mapping[str, Any]
+    loss: str | None
+    prediction: str | None
+
+    @cached_property
+    def model(self) -> Path | None:
+        """The model's file, unless the sources are `NAME:SHAPE` arguments."""
+        match self.sources:
+            case [only] if ":" not in only or only.endswith(".onnx") or os.path.exists(only):
+                return Path(only)
+        return None
+
+    @cached_property
+    def outline(self) -> onnx.ModelProto:
+        if self.model is None:
+            raise ValueError(f"--target {self.target} needs the path of one ONNX model")
+        return read_outline(self.model)
+
+    def settings(self) -> Settings:
+        return read_settings(read_json(self.config) if self.config else {}, self.flags)
+
+    def refuse(self, **values: object) -> None:
+        """Fail if any of these is set, since the target would ignore it."""
+        if given := [f"--{name.replace('_', '-')}" for name, value in values.items() if value]:
+            raise ValueError(f"--target {self.target} does not support {', '.join(given)}")
+
+    def protect_inputs(self, outputs: Sequence[Path]) -> None:
+        inputs = {self.config} if self.config else set()
+        if self.model:
+            entries = [e for tensor in self.outline.graph.initializer for e in tensor.external_data]
+            inputs |= {self.model.parent / e.value for e in entries if e.key == "location"}
+            inputs.add(self.model)
+        for output in filter(os.path.exists, outputs):
+            for source in filter(os.path.exists, inputs):
+                if output.samefile(source):
+                    raise ValueError(f"the output would overwrite the input {str(source)!r}")
+
+
+def _optimizer(request: Request) -> list[Path]:
+    request.refuse(loss=request.loss, prediction=request.prediction)
+    if not request.sources:
+        raise ValueError("give an ONNX model, or parameters as NAME:SHAPE")
+    settings = request.settings()
+    if request.model:
+        params = parameters.from_model(request.outline, settings)
+    else:
+        params = parameters.from_arguments(request.sources, settings)
+    return _save(request, build_graph(params, settings.rules, **asdict(settings.step)))
+
+
+def _schedule(request: Request) -> list[Path]:
+    if request.config is None or any(
+        (request.sources, request.flags, request.loss, request.prediction)
+    ):
+        raise ValueError("--target schedule takes --config and --output, and nothing else")
+    return _save(request, schedule_from_config(request.config).to_onnx())
+
+
+def _on_device(request: Request) -> list[Path]:
+    settings = request.settings()
+    step = asdict(settings.step)
+    nonfinite = step.pop("nonfinite")
+    request.refuse(**settings.gradients, **step)
+    files = [request.output / name for name in _ARTIFACTS]
+    with _native_log_hidden():
+        generate_artifacts(
+            _model_to_train(request, files),
+            frozen_params=settings.frozen,
+            loss=request.loss,
+            optimizer=settings.rules,
+            artifact_directory=request.output,
+            loss_input_names=[request.prediction] if request.prediction else None,
+            nonfinite=nonfinite,
+        )
+    return files
+
+
+@contextmanager
+def _native_log_hidden() -> Iterator[None]:
+    """ORT's generator logs every graph pass straight to standard error, and raises its errors."""
+    original = os.dup(_STDERR)
+    try:
+        with open(os.devnull, "wb") as sink:
+            os.dup2(sink.fileno(), _STDERR)
+        yield
+    finally:
+        os.dup2(original, _STDERR)
+        os.close(original)
+
+
+def _train_step(request: Request) -> list[Path]:
+    settings = request.settings()
+    request.refuse(**settings.gradients)
+    if request.loss is None:
+        raise ValueError("--target train-step needs --loss")
+    files = [request.output, request.output.with_suffix(".weights.safetensors")]
+    export_train_step(
+        _model_to_train(request, files),
+        request.output,
+        settings.rules,
+        loss=request.loss,
+        frozen=settings.frozen,
+        output=request.prediction,
+        **asdict(settings.step),
+    )
+    return files
+
+
+def _model_to_train(request: Request, files: Sequence[Path]) -> Path:
+    outputs = [value.name for value in request.outline.graph.output]
+    if request.prediction not in (None, *outputs):
+        raise ValueError(f"--prediction {request.prediction!r} is none of the outputs {outputs}")
+    request.protect_inputs(files)
+    assert request.model is not None
+    return request.model
+
+
+def _save(request: Request, model: onnx.ModelProto) -> list[Path]:
+    request.protect_inputs([request.output])
+    with replacing(str(request.output)) as file:
+        file.write(model.SerializeToString())
+    return [request.output]
+
+
+TARGETS: dict[str, Callable[[Request], list[Path]]] = {
+    "optimizer": _optimizer,
+    "schedule": _schedule,
+    "on-device": _on_device,
+    "train-step": _train_step,
+}
