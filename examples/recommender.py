@@ -111,7 +111,8 @@ def main() -> None:
 
     baseline = float(np.sqrt(np.mean((mean - test.ratings) ** 2)))
     print(
-        f"held-out RMSE {errors[-1]:.4f} after {steps} steps in {seconds:.1f} s (the mean scores {baseline:.4f})"
+        f"held-out RMSE {errors[-1]:.4f} after {steps} steps in {seconds:.1f} s "
+        f"(the mean scores {baseline:.4f})"
     )
     args.out.mkdir(parents=True, exist_ok=True)
     stem = args.out / f"recommender-{args.optimizer}"

@@ -16,8 +16,8 @@ _WORD = 2**32
 
 def _mix(x: Tensor) -> Tensor:
     x = x % _WORD * 0x2C1B3C6D % _WORD
-    x = (x + x // 2**15) * 0x297A2D39 % _WORD
-    return (x + x // 2**13) * 0x21F0AAAD % _WORD
+    high = x // 2**16
+    return (x + high * high) * 0x297A2D39 % _WORD
 
 
 def random_key(seed: Tensor, salt: Tensor, step: Tensor, stream: int) -> Tensor:

@@ -56,14 +56,15 @@ def row_squares(weights: Tensor, rank: int) -> Callable[[Tensor, bool], Tensor]:
             return x * x
         if mean:
             # Dividing first keeps the sum finite whenever each square is.
-            x = x * (1 / _row_width(weights).cast(np.float32).sqrt())
+            x = x * (1 / _product(weights.op("Shape", start=1)).cast(np.float32).sqrt())
         return (x * x).op("ReduceSum", list(range(1, rank)))
 
     return reduce
 
 
-def _row_width(weights: Tensor) -> Tensor:
-    return weights.op("Shape", start=1).op("ReduceProd", keepdims=0)
+def _product(shape: Tensor) -> Tensor:
+    # The 1 is for a scalar's empty shape. `Size` has no bfloat16 kernel.
+    return shape.op("Concat", [1], axis=0).op("ReduceProd", keepdims=0)
 
 
 class _Body:
@@ -167,7 +168,7 @@ class _Body:
         weights = self.inputs[WEIGHTS]
         if rows is not None and not self.row_axes:
             return rows
-        size = weights.op("Size") if rows is None else _row_width(weights)
         shape = weights.op("Shape", start=0 if rows is None else 1)
+        size = _product(shape)
         within = weights.recorder.op("Range", 0, size, 1).op("Reshape", shape)
         return within if rows is None else rows.op("Unsqueeze", self.row_axes) * size + within

@@ -48,6 +48,8 @@ class BoundStep:
 class Stepper:
     """The base of `Optimizer` and `Trainer`, which differ in where gradients come from."""
 
+    _trace_prefix: str | None = None  # Where ORT writes a trace of each session, if anywhere.
+
     def __init__(
         self,
         params: Mapping[str, Any],
@@ -198,7 +200,7 @@ class Stepper:
         try:
             with self._device.active():
                 provider = self._device.provider(capture)
-                session = ort.open_session(model, provider, path, self._threads)
+                session = ort.open_session(model, provider, path, self._threads, self._trace_prefix)
         except Exception as error:  # ORT's errors share no other base.
             if capture and "capture" in str(error):
                 raise ValueError(f"cuda_graph=True cannot capture this step: {error}") from error

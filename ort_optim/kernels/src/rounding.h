@@ -19,11 +19,12 @@ ORT_OPTIM_INLINE To bit_cast(From from) {
   return to;
 }
 
+// Only products, sums and shifts, which standard operators can do too. The square is what makes
+// successive draws independent. Use the high bits.
 template <class U>
 ORT_OPTIM_INLINE U mix(U x) {
   x *= 0x2C1B3C6Du;
-  x = (x + (x >> 15)) * 0x297A2D39u;
-  return (x + (x >> 13)) * 0x21F0AAADu;
+  return (x + (x >> 16) * (x >> 16)) * 0x297A2D39u;
 }
 
 // The key of one write (`stream`) of one parameter in one step. An element's draw is the mix of
