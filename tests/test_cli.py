@@ -336,7 +336,7 @@ def test_no_input_is_overwritten(refusal):
         "model.onnx -o config.json",
         "other.onnx -o train.weights.safetensors",
         "other.onnx --target train-step --loss mse -o train.onnx",
-        "model.onnx --target on-device -o .",
+        "model.onnx --target on-device --loss mse -o .",
     ):
         assert "would overwrite the input" in refusal(f"export --config config.json {arguments}")
 
@@ -395,10 +395,20 @@ def test_the_on_device_target(cli, refusal):
     assert "no parameters to train" in refusal(f"export other.onnx {flags}")
 
 
+@pytest.mark.skipif(not HAS_TRAINING, reason="needs onnxruntime-training-cpu")
+def test_the_on_device_target_takes_the_models_own_loss(cli):
+    model = onnx.load("model.onnx")
+    model.graph.node.append(helper.make_node("ReduceMean", ["rating"], ["cost"], keepdims=0))
+    model.graph.output.insert(0, helper.make_tensor_value_info("cost", TensorProto.FLOAT, []))
+    onnx.save(model, "model.onnx")
+    assert cli("export model.onnx --target on-device --loss cost --rule SGD -o out").status == 0
+    assert onnx.load("out/eval_model.onnx").graph.output[0].name == "cost"
+
+
 @pytest.mark.skipif(HAS_TRAINING, reason="needs an environment without the training package")
 def test_the_on_device_target_says_what_to_install(refusal):
     assert "ort-optim[training]" in refusal(
-        "export model.onnx --target on-device --rule SGD -o out"
+        "export model.onnx --target on-device --rule SGD --loss mse -o out"
     )
 
 

@@ -49,7 +49,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--nonfinite", metavar="MODE", help="on NaN or inf: raise (the default), skip or allow")
 
     add = parser.add_argument_group("on-device and train-step").add_argument
-    add("--loss", help=f"{', '.join(LOSSES)}, or for train-step a scalar output of the model")
+    add("--loss", help=f"{', '.join(LOSSES)}, or a scalar output of the model")
     add("--prediction", metavar="NAME", help="the output of the model that the loss is taken of")
 
 

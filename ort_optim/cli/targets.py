@@ -98,11 +98,13 @@ def _on_device(request: Request) -> list[Path]:
     nonfinite = step.pop("nonfinite")
     request.refuse(**settings.gradients, **step)
     files = [request.output / name for name in _ARTIFACTS]
+    model, loss = _model_and_loss(request, files)
+    loss_is_in_model = loss == request.outline.graph.output[0].name
     with _native_log_hidden():
         generate_artifacts(
-            _model_to_train(request, files),
+            model,
             frozen_params=settings.frozen,
-            loss=request.loss,
+            loss=None if loss_is_in_model else loss,
             optimizer=settings.rules,
             artifact_directory=request.output,
             loss_input_names=[request.prediction] if request.prediction else None,
@@ -127,14 +129,13 @@ def _native_log_hidden() -> Iterator[None]:
 def _train_step(request: Request) -> list[Path]:
     settings = request.settings()
     request.refuse(**settings.gradients)
-    if request.loss is None:
-        raise ValueError("--target train-step needs --loss")
     files = [request.output, request.output.with_suffix(".weights.safetensors")]
+    model, loss = _model_and_loss(request, files)
     export_train_step(
-        _model_to_train(request, files),
+        model,
         request.output,
         settings.rules,
-        loss=request.loss,
+        loss=loss,
         frozen=settings.frozen,
         output=request.prediction,
         **asdict(settings.step),
@@ -142,13 +143,17 @@ def _train_step(request: Request) -> list[Path]:
     return files
 
 
-def _model_to_train(request: Request, files: Sequence[Path]) -> Path:
-    outputs = [value.name for value in request.outline.graph.output]
+def _model_and_loss(request: Request, files: Sequence[Path]) -> tuple[Path, str]:
+    """Check a request to train a model, which will write `files`."""
+    if not (outputs := [value.name for value in request.outline.graph.output]):
+        raise ValueError("the model has no outputs")
+    if request.loss is None:
+        raise ValueError(f"--target {request.target} needs --loss")
     if request.prediction not in (None, *outputs):
         raise ValueError(f"--prediction {request.prediction!r} is none of the outputs {outputs}")
     request.protect_inputs(files)
     assert request.model is not None
-    return request.model
+    return request.model, request.loss
 
 
 def _save(request: Request, model: onnx.ModelProto) -> list[Path]:
