@@ -1,4 +1,4 @@
-"""Build the kernels in the ways that ONNX Runtime cannot load, and run graphs on native/host.cpp."""
+"""Build the kernels in ways that ONNX Runtime cannot load, and run them on native/host.cpp."""
 
 import os
 import shutil

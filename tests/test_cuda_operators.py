@@ -21,7 +21,7 @@ ANY = NUMBERS | {"BFLOAT16", "BOOL"}
 CUDA_KERNELS = {
     op_type: types
     for op_types, types in [
-        ("And Or Not If", {"BOOL"}),
+        ("And Or Not", {"BOOL"}),
         ("Floor", FLOATS),
         ("Sqrt", FLOATS | {"BFLOAT16"}),
         ("Clip", FLOATS | {"INT64"}),
@@ -37,13 +37,13 @@ CUDA_KERNELS = {
 }
 
 
-def problems(graph, types=None, host=frozenset()):
+def problems(graph):
     """`host` holds constants and what follows from shapes alone, which ORT keeps on the CPU."""
-    infos = {v.name: v.type.tensor_type for v in (*graph.input, *graph.value_info, *graph.output)}
-    types, host = (types or {}) | infos, set(host)
+    types = {v.name: v.type.tensor_type for v in (*graph.input, *graph.value_info, *graph.output)}
+    host = set()
     for node in graph.node:
         attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
-        makes_data = node.op_type in ("ConstantOfShape", "Range", "If")
+        makes_data = node.op_type in ("ConstantOfShape", "Range")
         if node.op_type == "Shape" or (host.issuperset(node.input) and not makes_data):
             host.update(node.output)
             continue
@@ -53,8 +53,6 @@ def problems(graph, types=None, host=frozenset()):
             yield f"{node.op_type}({kind})"
         if attributes.get("reduction", b"none") != b"none" and kind not in FLOATS:
             yield f"{node.op_type}({kind}) with a reduction"
-        for branch in (a for a in attributes.values() if isinstance(a, onnx.GraphProto)):
-            yield from problems(branch, types, host)
 
 
 def flattened(model):

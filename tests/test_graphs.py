@@ -180,13 +180,6 @@ def test_the_library_takes_over_every_call_of_an_exported_graph(tmp_path):
 def unordered_readers(graph, source, target):
     """Nodes that read the memory of `source` but need not finish before `target` is written."""
     producers = {name: node for node in graph.node for name in node.output}
-    writer = producers[target]
-    if writer.op_type == "If":
-        index = list(writer.output).index(target)
-        branches = [attribute.g for attribute in writer.attribute]
-        return [n for b in branches for n in unordered_readers(b, source, b.output[index].name)]
-    if writer.op_type == "Identity" and writer.input[0] == source:
-        return []
     before, pending = set(), [target]
     while pending:
         if (name := pending.pop()) in producers and name not in before:

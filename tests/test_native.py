@@ -1,4 +1,4 @@
-"""The kernels' source on every instruction set, under sanitizers, and with CUDA's lanes emulated."""
+"""The kernels on every instruction set, under sanitizers, and with CUDA's lanes emulated."""
 
 import os
 import re
@@ -93,18 +93,18 @@ def test_the_global_norm(host):
 
 
 def test_bad_gradients_change_nothing(host):
-    params = {f"p{i}": oo.Param((5,)) for i in range(33)} | {"t": oo.Param((4, 2), "pooled")}
+    params = {f"p{i}": oo.Param((5,)) for i in range(3)} | {"t": oo.Param((4, 2), "pooled")}
     weights = {name: np.ones(param.shape, np.float32) for name, param in params.items()}
     driver = host(params, oo.Adagrad(), weights)
     good = {name: np.ones(5) for name in params}
     for status, indices, offsets, value in [
-        (3303, [0, 4], [0, 1, 2], 1),
-        (3303, [-(2**62), 0], [0, 1, 2], 1),
-        (3304, [0, 1], [0, 2**40, 2], 1),
-        (3304, [0, 1], [-9, 1, 2], 1),
-        (3304, [0, 1], [0], 1),
-        (3306, [0, 1], [0, 1, 2], np.nan),
-        (3307, [1, 1], [0, 1, 2], 1.5e19),
+        (303, [0, 4], [0, 1, 2], 1),
+        (303, [-(2**62), 0], [0, 1, 2], 1),
+        (304, [0, 1], [0, 2**40, 2], 1),
+        (304, [0, 1], [-9, 1, 2], 1),
+        (304, [0, 1], [0], 1),
+        (306, [0, 1], [0, 1, 2], np.nan),
+        (307, [1, 1], [0, 1, 2], 1.5e19),
     ]:
         grad = oo.SparseGrad(indices, np.full((len(offsets) - 1, 2), value), offsets=offsets)
         assert driver.step(good | {"t": grad}) == status
@@ -175,7 +175,7 @@ def test_our_declarations_match_onnx_runtimes_header():
         #include <onnxruntime_c_api.h>
         #include "ort_api.h"
         using namespace ort_optim::ort;
-        #define AT(position, name, ...) static_assert(offsetof(OrtApi, name) == position * sizeof(void*));
+        #define AT(n, name, ...) static_assert(offsetof(OrtApi, name) == n * sizeof(void*));
         ORT_OPTIM_API(AT)
         static_assert(kVariadic == INPUT_OUTPUT_VARIADIC);
         static_assert(offsetof(ApiBase, get_api) == offsetof(OrtApiBase, GetApi));

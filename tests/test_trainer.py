@@ -202,7 +202,8 @@ def test_a_loss_that_is_not_finite_raises_or_skips(backend):
 def test_a_models_own_loss_and_names_that_the_graph_also_uses():
     model = onnx.parser.parse_model("""
         <ir_version: 8, opset_import: ["" : 17]>
-        g (float[n] step, float[n] status) => (float loss, float[n] target) <float[1] learning_rate = {2}> {
+        g (float[n] step, float[n] status) => (float loss, float[n] target)
+        <float[1] learning_rate = {2}> {
             target = Mul (step, learning_rate)
             error = Sub (target, status)
             loss = ReduceSumSquare <keepdims = 0> (error)

@@ -81,12 +81,17 @@ def _function(
             name="value_int", ref_attr_name=attribute, type=onnx.AttributeProto.INT
         )
     results = recorder.own(body(formal))
+    needed, nodes = {result.name for result in results}, []
+    for node in reversed(recorder.nodes):  # Leave out what no result depends on.
+        if needed.intersection(node.output):
+            needed.update(node.input)
+            nodes.append(node)
     return helper.make_function(
         DOMAIN,
         name,
         list(inputs),
         [result.name for result in results],
-        recorder.nodes,
+        nodes[::-1],
         [helper.make_opsetid("", OPSET)],
         attributes=[*attributes, *linked],
     )

@@ -67,6 +67,22 @@ def _product(shape: Tensor) -> Tensor:
     return shape.op("Concat", [1], axis=0).op("ReduceProd", keepdims=0)
 
 
+def _range(size: Tensor) -> Tensor:
+    return size.recorder.op("Range", 0, size.op("Reshape", []), 1)
+
+
+def _wide(tensor: Tensor) -> Tensor:
+    return tensor.cast(np.float32) if tensor.dtype.itemsize == 2 else tensor
+
+
+def _gather(tensors: State, rows: Tensor) -> State:
+    return {name: tensor.op("Gather", rows) for name, tensor in tensors.items()}
+
+
+def _scatter(tensor: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    return tensor.op("ScatterND", rows.op("Unsqueeze", [1]), values)
+
+
 class _Body:
     """The portable body of one rule's operator.
 
@@ -86,48 +102,60 @@ class _Body:
     def record(self) -> Sequence[Tensor]:
         tensors = {name: self.inputs[name] for name in self.names}
         due = self.rule.sweep_due(self.inputs["step"])
+        write = self._dense if self.param.gradient == "dense" else self._sparse
+        return list((tensors | write(tensors, due)).values())
+
+    def _dense(self, tensors: State, due: Tensor | None) -> State:
+        g = self.inputs["grad"].op("Reshape", tensors[WEIGHTS].op("Shape"))
+        swept = {} if due is None else self._sweep(tensors, None)
+        changed = swept | self._update(tensors | swept, g, None)
+        # `Where` has no kernels for 16-bit floats on the CPU.
+        return {
+            name: self.applied.where(_wide(new), _wide(tensors[name])).cast(new.dtype)
+            for name, new in changed.items()
+        }
+
+    def _sparse(self, tensors: State, due: Tensor | None) -> State:
+        # A refused step touches no rows.
+        count = self.inputs["count"] * self.applied.cast(np.int64)
+        g, rows = (self.inputs[role].op("Slice", [0], count) for role in ("grad", "rows"))
         if due is None:
-            return self._update(tensors)
-        return due.recorder.branch(
-            due & self.applied,
-            lambda: self._update(self._sweep(tensors)),
-            lambda: self._update(tensors),
-        )
+            changed = self._update(_gather(tensors, rows), g, rows)
+            return {name: _scatter(tensors[name], rows, new) for name, new in changed.items()}
 
-    def _sweep(self, tensors: State) -> State:
-        w, state = self._widened(tensors)
-        w, changed = self.rule.sweep(w, state, self._step(None))
-        changed[WEIGHTS] = self._rounded(WEIGHTS, w, None, stream=len(self.names))
-        return tensors | {name: self._narrowed(name, new) for name, new in changed.items()}
+        # A second write would copy the table. So the sweep and the update both work on a copy of
+        # some rows, all if a sweep is due and else the touched ones, which is then written back.
+        # An `If` would be simpler, but it crashes ORT 1.32's CUDA provider here.
+        sweeping = (due & self.applied).cast(np.int64)
+        whole, part = tensors[WEIGHTS].op("Shape", end=1) * sweeping, count * (1 - sweeping)
+        copied = _range(whole).op("Concat", rows.op("Slice", [0], part), axis=0)
+        touched = _range(part).op("Concat", rows.op("Slice", [0], count - part), axis=0)
+        swept = self._sweep(_gather(tensors, copied), copied)
+        unswept = {name: tensor for name, tensor in tensors.items() if name not in swept}
+        results = {}
+        for name, new in self._update(
+            _gather(swept, touched) | _gather(unswept, rows), g, rows
+        ).items():
+            if name in swept:
+                swept[name] = _scatter(swept[name], touched, new)
+            else:
+                results[name] = _scatter(tensors[name], rows, new)
+        return results | {name: _scatter(tensors[name], copied, new) for name, new in swept.items()}
 
-    def _update(self, tensors: State) -> list[Tensor]:
-        g, rows = self.inputs["grad"], None
-        if self.param.gradient == "dense":
-            g = g.op("Reshape", tensors[WEIGHTS].op("Shape"))
-            old = tensors
-        else:
-            # A refused step touches no rows.
-            end = self.inputs["count"] * self.applied.cast(np.int64)
-            g, rows = g.op("Slice", [0], end), self.inputs["rows"].op("Slice", [0], end)
-            old = {name: tensor.op("Gather", rows) for name, tensor in tensors.items()}
+    def _sweep(self, old: State, rows: Tensor | None) -> State:
+        w, changed = self.rule.sweep(*self._widened(old), self._step(rows))
+        changed[WEIGHTS] = self._rounded(WEIGHTS, w, rows, stream=len(self.names))
+        return {name: self._narrowed(name, new) for name, new in changed.items()}
+
+    def _update(self, old: State, g: Tensor, rows: Tensor | None) -> State:
         if self.options.loss_scale or self.options.norm:
             g = g * self.inputs["scale"]
         if self.options.clip_value is not None:
             g = g.op("Clip", -self.options.clip_value, self.options.clip_value)
-
         w, state = self._widened(old)
-        new_w, changed = self.rule.update(w, g, state, self._step(rows))
-        changed[WEIGHTS] = self._rounded(WEIGHTS, new_w, rows, stream=0)
-
-        results = dict(tensors)
-        for name, new in changed.items():
-            if rows is None:
-                kept = w if name == WEIGHTS else state[name]
-                results[name] = self._narrowed(name, self.applied.where(new, kept))
-            else:
-                targets = rows.op("Unsqueeze", [1])
-                results[name] = tensors[name].op("ScatterND", targets, self._narrowed(name, new))
-        return list(results.values())
+        w, changed = self.rule.update(w, g, state, self._step(rows))
+        changed[WEIGHTS] = self._rounded(WEIGHTS, w, rows, stream=0)
+        return {name: self._narrowed(name, new) for name, new in changed.items()}
 
     def _widened(self, tensors: State) -> tuple[Tensor, State]:
         """Tensors as a rule sees them: no 16-bit floats, and all of one rank."""
@@ -135,7 +163,7 @@ class _Body:
         for name, tensor in tensors.items():
             if name in self.per_row and self.row_axes:
                 tensor = tensor.op("Unsqueeze", self.row_axes)
-            wide[name] = tensor.cast(np.float32) if tensor.dtype.itemsize == 2 else tensor
+            wide[name] = _wide(tensor)
         return wide.pop(WEIGHTS), wide
 
     def _narrowed(self, name: str, tensor: Tensor) -> Tensor:
@@ -170,5 +198,5 @@ class _Body:
             return rows
         shape = weights.op("Shape", start=0 if rows is None else 1)
         size = _product(shape)
-        within = weights.recorder.op("Range", 0, size, 1).op("Reshape", shape)
+        within = _range(size).op("Reshape", shape)
         return within if rows is None else rows.op("Unsqueeze", self.row_axes) * size + within

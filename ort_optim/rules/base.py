@@ -85,7 +85,10 @@ class Rule(ABC):
         return None
 
     def sweep(self, w: Tensor, state: State, step: Step) -> tuple[Tensor, State]:
-        """New weights, and the state that changes, in a pass over every row."""
+        """New weights, and the state that changes, in a pass over every row.
+
+        On a step when no sweep is due, it must give back the values that it got.
+        """
         return w, {}
 
     def initial_momentum(self) -> float | None:

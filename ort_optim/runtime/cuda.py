@@ -84,7 +84,8 @@ class Cuda(Device):
 
     def provider(self, capture: bool) -> Provider:
         return PROVIDER, {
-            "device_id": str(self.index),
+            # Newer releases log a warning when given the default.
+            **({"device_id": str(self.index)} if self.index else {}),
             "user_compute_stream": str(self.stream),
             "enable_cuda_graph": str(int(capture)),
             "use_tf32": "0",  # Arithmetic is float32, as on the CPU.

@@ -77,12 +77,10 @@ class Optimizer(Stepper):
             for name, weights in self._weights.items()
             if name in gradients
         }
-        for group in self._groups if self._capture else ():
-            portable = type(group.rule).__name__ not in fused
-            for name in (name for name in group.names if portable and name in params):
-                if params[name].gradient != "dense" or getattr(group.rule, "mode", "") == "table":
-                    raise ValueError(
-                        f"cuda_graph=True cannot capture the portable step of {name!r}: what it "
-                        "runs depends on values read back from the GPU. Use the fused kernels"
-                    )
+        for name, param in params.items():
+            if self._capture and not fused and param.gradient != "dense":
+                raise ValueError(
+                    f"cuda_graph=True cannot capture the portable step of {name!r}: its sizes "
+                    "depend on the number of distinct rows. Use the fused kernels"
+                )
         return optimizer_graph(params, self._groups, self._options, fused)

@@ -70,7 +70,7 @@ class Trainer(Stepper):
         }
         self._outputs = [value.name for value in graph.output]
         others = [name for name in self._outputs if loss in LOSSES or name != loss]
-        self._prediction = output if output in others else (others or self._outputs)[0]
+        self._prediction: str = output or (others or self._outputs)[0]
         self._predictors: dict[str, tuple[Program, DataInputs, list[str]]] = {}
 
     @property
@@ -117,7 +117,8 @@ class Trainer(Stepper):
 
         With `slow=True`, tables under the ensemble rule are read from their slow copies.
         """
-        output = arguments.choice("output", output or self._prediction, self._outputs)
+        output = output or self._prediction
+        arguments.choice("output", output, self._outputs)
         with self._lock:
             if output not in self._predictors:
                 self._predictors[output] = self._predictor(output)
