@@ -200,6 +200,16 @@ def _operand_type(op_type: str, inputs: Sequence[Operand]) -> np.dtype:
     return np.dtype(np.float32)
 
 
+def size_of(shape: Tensor) -> Tensor:
+    """The number of elements in a tensor of that shape. `Size` has no bfloat16 kernel."""
+    return shape.op("Concat", [1], axis=0).op("ReduceProd", keepdims=0)  # The 1 is for a scalar.
+
+
+def count_up_to(size: Tensor) -> Tensor:
+    """0, 1, ..., `size` - 1, where `size` has one element."""
+    return size.recorder.op("Range", 0, size.op("Reshape", []), 1)
+
+
 def element_type(dtype: DTypeLike) -> int:
     """The `onnx.TensorProto` code of a NumPy type."""
     if np.dtype(dtype).name == "bfloat16":

@@ -200,6 +200,26 @@ def test_ordinary_forms_of_a_gradient(form, backend):
     np.testing.assert_array_equal(-np.asarray(optimizer.params["t"]), expected)
 
 
+def test_a_buffer_that_is_filled_again_between_steps(backend):
+    optimizer = oo.Optimizer({"t": np.zeros(3, np.float32)}, oo.SGD(lr=1), **backend)
+    buffer, other, strided = ones(3), 100 * ones(3), ones(6)[::2]
+    total = 0
+    for step, grad in enumerate([buffer] * 3 + [other, buffer, buffer] + [strided] * 3):
+        grad += step
+        total += grad[0]
+        optimizer.step({"t": grad})
+    np.testing.assert_array_equal(optimizer.params["t"], [-total] * 3)
+
+
+def test_gradients_are_not_kept_alive():
+    optimizer = oo.Optimizer({"t": ones(50_000)}, oo.SGD())
+    grad = ones(50_000)
+    optimizer.step({"t": grad})
+    reference = weakref.ref(grad)
+    del grad
+    assert reference() is None
+
+
 def test_a_large_strided_gradient(backend):
     grad = normal(np.random.default_rng(0), 300, 200).T
     optimizer = oo.Optimizer({"w": np.zeros((200, 300), np.float32)}, oo.SGD(lr=1), **backend)

@@ -14,7 +14,7 @@ import numpy as np
 from onnx import numpy_helper
 
 from ort_optim.graph.params import Param
-from ort_optim.recorder import Operand, Tensor
+from ort_optim.recorder import Operand, Tensor, count_up_to, size_of
 
 _END = 2**62
 _SCAN_BLOCK = 128
@@ -86,8 +86,11 @@ def coalesce(inputs: Mapping[str, Tensor], param: Param) -> Coalesced:
         values = values * per_row(exactly(inputs["index_weights"], n))
 
     slot_of_entry = order.op("ScatterElements", order, slots).op("Slice", [0], [-1])
-    targets = per_row(slot_of_entry.cast(np.int32)).op("Expand", shape_with(n))
-    summed = _scatter_add(shape_with(count + 1), targets, values)
+    # On flat tensors the CPU's scatter is twice as fast.
+    width = size_of(blank_row.op("Shape"))
+    targets = (slot_of_entry * width).op("Unsqueeze", [1]) + count_up_to(width)
+    flat = _scatter_add((count + 1) * width, targets.op("Reshape", [-1]), values.op("Reshape", [-1]))
+    summed = flat.op("Reshape", shape_with(count + 1))
     summed = summed.op("ScatterND", count.op("Unsqueeze", [0]), blank_row)
     return Coalesced(summed, rows, count, _any(~allowed), bad_offsets)
 

@@ -11,7 +11,7 @@ from ort_optim.graph.checks import StepOptions
 from ort_optim.graph.functions import Functions
 from ort_optim.graph.params import Param
 from ort_optim.graph.rounding import random_key, round_stochastically
-from ort_optim.recorder import Tensor
+from ort_optim.recorder import Tensor, count_up_to, size_of
 from ort_optim.rules import Rule, State, Step
 
 WEIGHTS = "weights"
@@ -56,19 +56,10 @@ def row_squares(weights: Tensor, rank: int) -> Callable[[Tensor, bool], Tensor]:
             return x * x
         if mean:
             # Dividing first keeps the sum finite whenever each square is.
-            x = x * (1 / _product(weights.op("Shape", start=1)).cast(np.float32).sqrt())
+            x = x * (1 / size_of(weights.op("Shape", start=1)).cast(np.float32).sqrt())
         return (x * x).op("ReduceSum", list(range(1, rank)))
 
     return reduce
-
-
-def _product(shape: Tensor) -> Tensor:
-    # The 1 is for a scalar's empty shape. `Size` has no bfloat16 kernel.
-    return shape.op("Concat", [1], axis=0).op("ReduceProd", keepdims=0)
-
-
-def _range(size: Tensor) -> Tensor:
-    return size.recorder.op("Range", 0, size.op("Reshape", []), 1)
 
 
 def _wide(tensor: Tensor) -> Tensor:
@@ -128,8 +119,8 @@ class _Body:
         # An `If` would be simpler, but it crashes ORT 1.32's CUDA provider here.
         sweeping = (due & self.applied).cast(np.int64)
         whole, part = tensors[WEIGHTS].op("Shape", end=1) * sweeping, count * (1 - sweeping)
-        copied = _range(whole).op("Concat", rows.op("Slice", [0], part), axis=0)
-        touched = _range(part).op("Concat", rows.op("Slice", [0], count - part), axis=0)
+        copied = count_up_to(whole).op("Concat", rows.op("Slice", [0], part), axis=0)
+        touched = count_up_to(part).op("Concat", rows.op("Slice", [0], count - part), axis=0)
         swept = self._sweep(_gather(tensors, copied), copied)
         unswept = {name: tensor for name, tensor in tensors.items() if name not in swept}
         results = {}
@@ -197,6 +188,6 @@ class _Body:
         if rows is not None and not self.row_axes:
             return rows
         shape = weights.op("Shape", start=0 if rows is None else 1)
-        size = _product(shape)
-        within = _range(size).op("Reshape", shape)
+        size = size_of(shape)
+        within = count_up_to(size).op("Reshape", shape)
         return within if rows is None else rows.op("Unsqueeze", self.row_axes) * size + within

@@ -37,8 +37,11 @@ class Buffer(ABC):
         """Overwrite flat elements from `start` with `values`, which have this buffer's type."""
 
     @abstractmethod
-    def assign(self, source: np.ndarray | Buffer) -> None:
-        """Overwrite everything with a source of the same shape and type."""
+    def assign(self, source: np.ndarray | Buffer, wait: bool = True) -> None:
+        """Overwrite everything with a source of the same shape and type.
+
+        Without `wait`, the source must last until the device's next run has ended.
+        """
 
     @abstractmethod
     def view(self, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
@@ -76,7 +79,7 @@ class HostBuffer(Buffer):
     def write(self, values: np.ndarray, start: int = 0) -> None:
         self._flat[start : start + values.size] = values.reshape(-1)
 
-    def assign(self, source: np.ndarray | Buffer) -> None:
+    def assign(self, source: np.ndarray | Buffer, wait: bool = True) -> None:
         if isinstance(source, np.ndarray):
             self.array[...] = source
         else:

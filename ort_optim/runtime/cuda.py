@@ -6,6 +6,7 @@ import ctypes
 import functools
 import math
 import sys
+import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any
@@ -26,12 +27,18 @@ class _Context:
 
     def __init__(self, card: int) -> None:
         self._handle = driver.get("cuDevicePrimaryCtxRetain", card)
+        self._thread = threading.local()
 
     def __enter__(self) -> None:
-        driver.call("cuCtxPushCurrent_v2", self._handle)
+        depth = getattr(self._thread, "depth", 0)
+        if not depth:
+            driver.call("cuCtxPushCurrent_v2", self._handle)
+        self._thread.depth = depth + 1
 
     def __exit__(self, *exception: object) -> None:
-        driver.get("cuCtxPopCurrent_v2")
+        self._thread.depth -= 1
+        if not self._thread.depth:
+            driver.get("cuCtxPopCurrent_v2")
 
     def release_with(self, owner: object, function: str, handle: int) -> None:
         def release() -> None:
@@ -68,7 +75,10 @@ class Cuda(Device):
         self._context = _Context(self._card)
         with self._context:
             self.stream = driver.get("cuStreamCreate", driver.STREAM_NON_BLOCKING)
+            self._event = driver.get("cuEventCreate", driver.EVENT_DISABLE_TIMING)
         self._context.release_with(self, "cuStreamDestroy_v2", self.stream)
+        self._context.release_with(self, "cuEventDestroy_v2", self._event)
+        self._writers: set[foreign.Stream] = set()
 
     def __str__(self) -> str:
         return f"cuda:{self.index}"
@@ -107,6 +117,8 @@ class Cuda(Device):
     def copy(self, target: int, source: int, nbytes: int, *, wait: bool = True) -> None:
         if nbytes:
             with self._context:
+                if self._writers:
+                    self._catch_up()
                 driver.call("cuMemcpyAsync", target, source, nbytes, self.stream)
                 if wait:
                     driver.call("cuStreamSynchronize", self.stream)
@@ -143,25 +155,34 @@ class Cuda(Device):
 
     def wait_for(self, buffers: Iterable[Buffer]) -> None:
         # A library has one current stream, so one array of each type stands for all.
-        for array in {type(b.exposed): b.exposed for b in buffers if b.exposed is not b}.values():
-            self._memory("a parameter", array)
+        for array in {type(b.exposed): b.exposed for b in buffers}.values():
+            if not isinstance(array, DeviceArray):
+                self._memory("a parameter", array)
+        self._catch_up()
+
+    def _catch_up(self) -> None:
+        """Make this stream wait for those that may be writing the arrays seen since last time."""
+        with self._context:
+            while self._writers:
+                stream = self._writers.pop()
+                handle = stream(self.index) if callable(stream) else stream
+                driver.call("cuEventRecord", self._event, handle)
+                driver.call("cuStreamWaitEvent", self.stream, self._event, 0)
 
     def _memory(self, what: str, array: Any) -> foreign.Memory:
-        """`array` on this card, with this stream ordered after whatever writes it."""
         if isinstance(array, DeviceArray):
-            card = array.device.index
             memory = foreign.Memory(array.pointer, array.shape, array.dtype, None, array)
+            memory.card = array.device.index
         else:
+            memory = foreign.gpu_memory(array, self.stream)
+        if memory.card is None and memory.pointer:
             with self._context:
-                memory = foreign.gpu_memory(array, self.stream)
-                if memory.stream is not None:
-                    driver.call("cuStreamSynchronize", memory.stream)
-                card = self.index if memory.card is None else memory.card
-                if memory.card is None and memory.pointer:
-                    attribute = driver.POINTER_DEVICE_ORDINAL
-                    card = driver.get("cuPointerGetAttribute", attribute, memory.pointer)
-        if card != self.index:
-            raise ValueError(f"{what} is on cuda:{card}, and the optimizer on {self}")
+                attribute = driver.POINTER_DEVICE_ORDINAL
+                memory.card = driver.get("cuPointerGetAttribute", attribute, memory.pointer)
+        if memory.card not in (None, self.index):
+            raise ValueError(f"{what} is on cuda:{memory.card}, and the optimizer on {self}")
+        if memory.stream is not None:
+            self._writers.add(memory.stream)
         return memory
 
 
@@ -222,11 +243,13 @@ class DeviceArray(Buffer):
         target = self.pointer + start * self.dtype.itemsize
         self.device.copy(target, values.ctypes.data, values.nbytes)
 
-    def assign(self, source: np.ndarray | Buffer) -> None:
-        if isinstance(source, np.ndarray):
-            self.write(source)
+    def assign(self, source: np.ndarray | Buffer, wait: bool = True) -> None:
+        if isinstance(source, Buffer):
+            self.device.copy(self.pointer, source.pointer, self.nbytes, wait=wait)
         else:
-            self.device.copy(self.pointer, source.pointer, self.nbytes)
+            # The driver has read ordinary host memory by the time that the call returns.
+            values = np.ascontiguousarray(source)
+            self.device.copy(self.pointer, values.ctypes.data, self.nbytes, wait=wait)
 
     def view(self, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
         return DeviceArray(self.device, self.pointer + offset, shape, dtype, self._owner)

@@ -20,6 +20,10 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "cuStreamCreate": (POINTER(c_void_p), c_uint),
     "cuStreamDestroy_v2": (c_void_p,),
     "cuStreamSynchronize": (c_void_p,),
+    "cuStreamWaitEvent": (c_void_p, c_void_p, c_uint),
+    "cuEventCreate": (POINTER(c_void_p), c_uint),
+    "cuEventRecord": (c_void_p, c_void_p),
+    "cuEventDestroy_v2": (c_void_p,),
     "cuMemAlloc_v2": (POINTER(c_void_p), c_size_t),
     "cuMemFree_v2": (c_void_p,),
     "cuMemsetD8Async": (c_void_p, c_ubyte, c_size_t, c_void_p),
@@ -28,6 +32,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 }
 
 STREAM_NON_BLOCKING = 1
+EVENT_DISABLE_TIMING = 2
 POINTER_DEVICE_ORDINAL = 9
 _OUT_OF_MEMORY = 2
 

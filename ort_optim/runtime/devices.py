@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -40,7 +42,7 @@ class Device(ABC):
 
     @abstractmethod
     def bindable(self, array: np.ndarray) -> Buffer | None:
-        """Host data as a buffer of this device, if that takes no transfer."""
+        """Host data as a buffer of this device, if that takes no copy."""
 
     def active(self) -> AbstractContextManager[Any]:
         """Make this the calling thread's device for a while."""
@@ -53,6 +55,9 @@ class Device(ABC):
 class Cpu(Device):
     kind = "cpu"
 
+    def __init__(self) -> None:
+        self._page_offsets = itertools.cycle((2048, 1024, 3072))
+
     def __str__(self) -> str:
         return "cpu"
 
@@ -60,10 +65,12 @@ class Cpu(Device):
         return "CPUExecutionProvider", {}
 
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
-        # Start on a cache line, so that a row spans as few as it can. Pages stay untouched.
-        nbytes = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
-        raw = np.zeros(nbytes + 64, np.uint8)
-        return HostBuffer(np.ndarray(shape, dtype, raw, -raw.ctypes.data % 64))
+        # Start on a cache line. A large array also starts well inside a page, away from the
+        # weights: streams at like offsets in their pages slow one another by a tenth.
+        nbytes = math.prod(shape) * dtype.itemsize
+        period, offset = (4096, next(self._page_offsets)) if nbytes >= 1 << 14 else (64, 0)
+        raw = np.zeros(nbytes + period, np.uint8)  # Its pages stay untouched.
+        return HostBuffer(np.ndarray(shape, dtype, raw, (offset - raw.ctypes.data) % period))
 
     def wrap(self, pointer: int, shape: tuple[int, ...], dtype: np.dtype, owner: Any) -> Buffer:
         return HostBuffer(foreign.Memory(pointer, shape, dtype, None, owner).on_host())
@@ -91,9 +98,8 @@ class Cpu(Device):
         self._refuse_gpu(what, array)
         return converted(what, array, dtype)
 
-    def bindable(self, array: np.ndarray) -> Buffer:
-        packed = array.flags.c_contiguous and array.flags.aligned
-        return HostBuffer(array if packed else array.copy())
+    def bindable(self, array: np.ndarray) -> Buffer | None:
+        return HostBuffer(array) if array.flags.c_contiguous and array.flags.aligned else None
 
     @staticmethod
     def _refuse_gpu(what: str, array: Any) -> None:

@@ -5,16 +5,16 @@ from __future__ import annotations
 import numpy as np
 
 from ort_optim.graph.contract import Cause
-from ort_optim.runtime.gradients import Array, Gradient
+from ort_optim.runtime.gradients import Array, IndexedGradient
 
 _UNCHANGED = "; the step was not applied"
 
 
-def gradient_fault(cause: Cause, name: str, rows: int, gradient: Gradient | None) -> Exception:
-    """`gradient` is None where the graph computed it itself."""
+def gradient_fault(cause: Cause, name: str, rows: int, gradient: IndexedGradient | None) -> Exception:
+    """`gradient` is None if it is dense, or if the graph computed it."""
     if cause is Cause.INDEX:
         found = "an index"
-        if gradient is not None and gradient.param is not None:
+        if gradient is not None:
             indices = _on_host(gradient.arrays["indices"])
             bad = ((indices < 0) | (indices >= rows)) & (indices != gradient.param.padding_idx)
             found = f"index {indices[bad.argmax()]}, at position {bad.argmax()},"

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
+
+# A stream's handle, or a function from a card to the stream that is current on it.
+Stream: TypeAlias = int | Callable[[int], int]
 
 _DL_CPU, _DL_CUDA, _DL_PINNED, _DL_MANAGED = 1, 2, 3, 13
 _DL_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
@@ -46,7 +51,7 @@ class Memory:
     owner: Any
     writable: bool = True
     card: int | None = None  # Unknown for the CUDA array interface.
-    stream: int | None = None  # Work on this stream may still be writing the array.
+    stream: Stream | None = None  # Work on this stream may still be writing the array.
 
     @property
     def contiguous(self) -> bool:
@@ -74,7 +79,14 @@ class Memory:
         return np.asarray(self).view(self.dtype)
 
 
+def _is_tensor(array: Any) -> bool:
+    """Whether it is PyTorch's, which is then imported already."""
+    return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
+
+
 def is_on_gpu(array: Any) -> bool:
+    if _is_tensor(array):
+        return bool(array.is_cuda)
     if hasattr(array, "__dlpack_device__"):
         return array.__dlpack_device__()[0] in (_DL_CUDA, _DL_MANAGED)
     return hasattr(array, "__cuda_array_interface__")
@@ -91,6 +103,8 @@ def host_view(array: Any) -> np.ndarray | None:
 
 def gpu_memory(array: Any, stream: int) -> Memory:
     """With DLPack, the array's library makes `stream` wait for its own work."""
+    if _is_tensor(array):  # Its DLPack export costs more than a small parameter's update.
+        return _from_tensor(array)
     if hasattr(array, "__dlpack__"):
         return _from_dlpack(array, stream)
     interface = array.__cuda_array_interface__
@@ -102,9 +116,35 @@ def gpu_memory(array: Any, stream: int) -> Memory:
         interface.get("strides"),
         array,
         writable=not read_only,
-        # PyTorch and older producers name no stream; they mean the default one.
+        # Older producers name no stream; they mean the default one.
         stream=interface.get("stream", 1),
     )
+
+
+def _from_tensor(tensor: Any) -> Memory:
+    if tensor.is_sparse:
+        raise TypeError("a sparse tensor is not an array; pass SparseGrad(indices, values)")
+    dtype, strides = _numpy_type(tensor.dtype), None
+    if not tensor.is_contiguous():
+        strides = tuple(stride * dtype.itemsize for stride in tensor.stride())
+    return Memory(
+        tensor.data_ptr(),
+        tuple(tensor.shape),
+        dtype,
+        strides,
+        tensor,
+        card=tensor.get_device(),
+        stream=_torch_stream,
+    )
+
+
+@functools.cache
+def _numpy_type(torch_type: object) -> np.dtype:
+    return np.dtype(str(torch_type).removeprefix("torch."))
+
+
+def _torch_stream(card: int) -> int:
+    return int(sys.modules["torch"].cuda.current_stream(card).cuda_stream)
 
 
 def _from_dlpack(array: Any, stream: int | None) -> Memory:
@@ -136,9 +176,8 @@ def _from_dlpack(array: Any, stream: int | None) -> Memory:
 
 def packed_copy(array: Any, dtype: np.dtype) -> Any:
     """A contiguous GPU copy of another type, made by the array's own library."""
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(array, torch.Tensor):
-        return array.detach().to(getattr(torch, dtype.name)).contiguous()
+    if _is_tensor(array):
+        return array.detach().to(getattr(sys.modules["torch"], dtype.name)).contiguous()
     if not hasattr(array, "astype"):
         raise TypeError(f"a {type(array).__name__} on the GPU must be contiguous {dtype.name}")
     return array.astype(dtype).ravel().reshape(array.shape)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Hashable
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -46,11 +47,15 @@ class RowsGrad:
     values: Any
 
 
-class Gradient(NamedTuple):
-    """`param` is None for a dense gradient; `arrays` holds the graph's inputs by role."""
+class IndexedGradient(NamedTuple):
+    """`arrays` holds the graph's inputs by role."""
 
-    param: Param | None
+    param: Param
     arrays: dict[str, Array]
+
+    def signature(self, with_shapes: bool) -> Hashable:
+        """Equal for gradients that one session can take."""
+        return (self.param, *(a.shape for a in self.arrays.values())) if with_shapes else self.param
 
 
 def dense_values(name: str, grad: Any, weights: Buffer, device: Device) -> Array:
@@ -63,15 +68,12 @@ def dense_values(name: str, grad: Any, weights: Buffer, device: Device) -> Array
     return values
 
 
-def prepare(name: str, grad: Any, weights: Buffer, device: Device) -> Gradient:
-    if not isinstance(grad, SparseGrad | RowsGrad):
-        return Gradient(None, {"values": dense_values(name, grad, weights, device)})
-
+def indexed_gradient(name: str, grad: SparseGrad | RowsGrad, weights: Buffer, device: Device) -> IndexedGradient:
     indices = device.borrow(f"the indices of {name!r}", grad.indices, INT64)
     arrays = {"indices": reshaped(indices, (indices.size,))}
     if isinstance(grad, RowsGrad):
         arrays["values"] = dense_values(name, grad.values, weights, device)
-        return Gradient(_param(name, weights, "rows", None, False, None), arrays)
+        return IndexedGradient(_param(name, weights, "rows", None, False, None), arrays)
 
     pooled = grad.offsets is not None or grad.pooling is not None
     kind: GradientKind = "pooled" if pooled else "sparse"
@@ -97,7 +99,7 @@ def prepare(name: str, grad: Any, weights: Buffer, device: Device) -> Gradient:
                 f"and its indices {indices.shape}"
             )
         arrays["weights"] = reshaped(factors, (indices.size,))
-    return Gradient(param, arrays)
+    return IndexedGradient(param, arrays)
 
 
 def _offsets(

@@ -11,7 +11,7 @@ import onnx
 from ort_optim.graph.build import optimizer_graph
 from ort_optim.graph.groups import listed
 from ort_optim.graph.params import Param
-from ort_optim.runtime.gradients import FLOAT32, Gradient, prepare
+from ort_optim.runtime.gradients import FLOAT32, Array, IndexedGradient, RowsGrad, SparseGrad, dense_values, indexed_gradient
 from ort_optim.runtime.stepper import Stepper
 
 
@@ -43,39 +43,39 @@ class Optimizer(Stepper):
                 f"step takes a mapping of names to gradients, got {type(grads).__name__}"
             )
         with self._lock:
-            gradients: dict[str, Gradient] = {}
+            dense: dict[str, Array] = {}
+            indexed: dict[str, IndexedGradient] = {}
+            shapes = self._shapes
             for name, grad in grads.items():
-                weights = self._weights.get(name)
-                if weights is None:
-                    known = listed(list(self._weights))
+                if type(grad) is np.ndarray and grad.dtype is FLOAT32 and grad.shape == shapes.get(name):
+                    dense[name] = grad
+                elif name not in shapes:
+                    known = listed(list(shapes))
                     raise ValueError(f"there is no parameter {name!r}; the names are {known}")
-                if (
-                    type(grad) is np.ndarray
-                    and grad.dtype is FLOAT32
-                    and grad.shape == weights.shape
-                ):
-                    gradients[name] = Gradient(None, {"values": grad})
+                elif isinstance(grad, SparseGrad | RowsGrad):
+                    indexed[name] = indexed_gradient(name, grad, self._weights[name], self._device)
                 elif grad is not None:
-                    gradients[name] = prepare(name, grad, weights, self._device)
+                    dense[name] = dense_values(name, grad, self._weights[name], self._device)
 
-            key: Hashable = frozenset([(name, g.param) for name, g in gradients.items()])
-            if self._capture:
-                shapes = {
-                    n: tuple(a.shape for a in g.arrays.values()) for n, g in gradients.items()
-                }
-                key = key, frozenset(shapes.items())
-            bound = self._bound(key, lambda fused: self._graph(gradients, fused))
-            feed = bound.program.feed
-            for name, inputs in bound.gradient_inputs.items():
-                for role, array in gradients[name].arrays.items():
-                    feed(inputs[role], array)
-            return self._run(bound, gradients)[0]
+            key: Hashable = frozenset(dense)
+            if indexed:
+                key = key, frozenset([(name, g.signature(self._capture)) for name, g in indexed.items()])
+            bound = self._bound(key, lambda fused: self._graph(dense, indexed, fused))
+            feed, inputs = bound.program.feed, bound.gradient_inputs
+            for name, array in dense.items():
+                feed(inputs[name]["values"], array)
+            for name, gradient in indexed.items():
+                for role, array in gradient.arrays.items():
+                    feed(inputs[name][role], array)
+            return self._run(bound, indexed)[0]
 
-    def _graph(self, gradients: Mapping[str, Gradient], fused: Collection[str]) -> onnx.ModelProto:
+    def _graph(
+        self, dense: Collection[str], indexed: Mapping[str, IndexedGradient], fused: Collection[str]
+    ) -> onnx.ModelProto:
         params = {
-            name: gradients[name].param or Param(weights.shape, dtype=weights.dtype)
-            for name, weights in self._weights.items()
-            if name in gradients
+            name: indexed[name].param if name in indexed else Param(w.shape, dtype=w.dtype)
+            for name, w in self._weights.items()
+            if name in dense or name in indexed
         }
         for name, param in params.items():
             if self._capture and not fused and param.gradient != "dense":

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import math
+import weakref
+from collections import defaultdict
+from dataclasses import dataclass
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +17,22 @@ from ort_optim.runtime.devices import Device
 
 # Copying this much into a buffer that is already bound costs less than binding the original.
 STAGED_BYTES = 1 << 15
+
+
+def _nothing() -> None:
+    return None
+
+
+@dataclass(slots=True)
+class _Feed:
+    """What an input is bound to. It is `direct` if that is the caller's own memory."""
+
+    pointer: int = 0
+    shape: tuple[int, ...] | None = None
+    direct: bool = False
+    last: Callable[[], np.ndarray | None] = _nothing
+    room: Buffer | None = None
+    staged: Buffer | None = None
 
 
 class Program:
@@ -32,9 +51,8 @@ class Program:
         self.session = session
         self._binding = session.io_binding()
         self._device, self._is_updated, self._fixed = device, is_updated, fixed_addresses
-        self._room: dict[str, Buffer] = {}
-        self._staged: dict[str, Buffer] = {}
-        self._borrowed: list[Buffer] = []
+        self._feeds: defaultdict[str, _Feed] = defaultdict(_Feed)
+        self._borrowed: list[np.ndarray | Buffer] = []
 
     def bind_input(self, name: str, buffer: Buffer) -> None:
         self._binding.bind_input(name, *self._location(buffer))
@@ -48,36 +66,40 @@ class Program:
         return self._device.kind, self._device.index, kind, buffer.shape, buffer.pointer
 
     def feed(self, name: str, value: np.ndarray | Buffer) -> None:
-        """Give an input for the next run."""
-        staged = self._staged.get(name)
-        if (
-            staged is not None
-            and staged.shape == value.shape
-            and (self._fixed or isinstance(value, np.ndarray))
-        ):
-            staged.assign(value)
-            return
-        buffer = None
-        if isinstance(value, Buffer):
-            buffer = value
-        elif value.nbytes > STAGED_BYTES:
-            buffer = self._device.bindable(value)
-        if buffer is None or self._fixed or not buffer.size or self._is_updated(buffer):
-            buffer = self._staged[name] = self._staging(name, value.shape, value.dtype)
-            buffer.assign(value)
-        else:
-            self._staged.pop(name, None)
-            self._borrowed.append(buffer)
-        self.bind_input(name, buffer)
+        """Give an input for the next run, in the way that costs least.
 
-    def _staging(self, name: str, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
-        nbytes = math.prod(shape) * dtype.itemsize
-        room = self._room.get(name)
-        if room is None or room.nbytes < nbytes:
-            # A batch that has grown once will vary again.
-            spare = 1 if room is None else nbytes // 4
-            room = self._room[name] = self._device.zeros((nbytes + spare,), np.dtype(np.uint8))
-        return room.view(0, shape, dtype)
+        An array is bound where it lies. A small one is copied to memory that is bound already,
+        unless it comes twice in a row, as a buffer that the caller fills again and again does.
+        """
+        self._borrowed.append(value)
+        feed = self._feeds[name]
+        if isinstance(value, Buffer):
+            feed.last, buffer = _nothing, value
+        elif feed.last() is not value:
+            feed.last = weakref.ref(value)
+            buffer = self._device.bindable(value) if value.nbytes > STAGED_BYTES else None
+        elif feed.direct and feed.shape == value.shape:
+            return  # The weak reference has kept NumPy from moving its data.
+        else:
+            buffer = self._device.bindable(value)
+
+        feed.direct = not (buffer is None or self._fixed or not buffer.size or self._is_updated(buffer))
+        if buffer is None or not feed.direct:
+            buffer = self._staging(feed, value.shape, value.dtype)
+            buffer.assign(value, False)
+        if feed.pointer != buffer.pointer or feed.shape != buffer.shape:
+            self.bind_input(name, buffer)
+            feed.pointer, feed.shape = buffer.pointer, buffer.shape
+
+    def _staging(self, feed: _Feed, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
+        if feed.staged is None or feed.staged.shape != shape:
+            nbytes = math.prod(shape) * dtype.itemsize
+            if feed.room is None or feed.room.nbytes < nbytes:
+                # A batch that has grown once will vary again.
+                spare = 1 if feed.room is None else nbytes // 4
+                feed.room = self._device.zeros((nbytes + spare,), np.dtype(np.uint8))
+            feed.staged = feed.room.view(0, shape, dtype)
+        return feed.staged
 
     def run(self) -> None:
         self.session.run_with_iobinding(self._binding)

@@ -40,7 +40,7 @@ class Scalars:
         """`rates` holds each group's learning rate, then its momentum."""
         self._layout.pack_into(self._bytes, 0, NOT_RUN, 0.0, step, seed, loss_scale, *rates)
         if self._remote:
-            self._packed.write(self._host)
+            self._packed.assign(self._host, wait=False)
 
     def receive(self) -> tuple[int, float]:
         """The status and the loss."""

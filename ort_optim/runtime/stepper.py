@@ -23,7 +23,7 @@ from ort_optim.runtime import checkpoint, faults, ort
 from ort_optim.runtime.buffers import Buffer
 from ort_optim.runtime.checkpoint_contents import Contents, Progress
 from ort_optim.runtime.devices import Device
-from ort_optim.runtime.gradients import Gradient
+from ort_optim.runtime.gradients import IndexedGradient
 from ort_optim.runtime.program import Program
 from ort_optim.runtime.rates import Rates
 from ort_optim.runtime.scalars import Scalars
@@ -78,7 +78,8 @@ class Stepper:
             raise ValueError(f"cuda_graph=True needs device='cuda', got {device!r}")
 
         self._weights = adopt_weights(params, self._device)
-        self._groups = assign_groups({name: w.shape for name, w in self._weights.items()}, rules)
+        self._shapes = {name: weights.shape for name, weights in self._weights.items()}
+        self._groups = assign_groups(self._shapes, rules)
         self._library = choose_library(kernels, self._device, self._groups)
         self._state = create_state(self._weights, self._groups, self._device, state or {})
         self._extents = Extents(
@@ -241,7 +242,7 @@ class Stepper:
     def _bind_more(self, program: Program, contract: dict[str, Any]) -> None:
         """Bind what a subclass has added to the graph."""
 
-    def _run(self, bound: BoundStep, gradients: Mapping[str, Gradient]) -> tuple[bool, float]:
+    def _run(self, bound: BoundStep, gradients: Mapping[str, IndexedGradient]) -> tuple[bool, float]:
         """Run a step whose data is fed, under the lock. Returns (applied, loss)."""
         program, scalars = bound.program, self._scalars
         try:
@@ -286,7 +287,7 @@ class Stepper:
         bound: BoundStep,
         cause: Cause,
         index: int,
-        gradients: Mapping[str, Gradient],
+        gradients: Mapping[str, IndexedGradient],
         rates: list[float],
         loss: float,
     ) -> Exception:

@@ -130,6 +130,7 @@ class Trainer(Stepper):
                 program.feed(name, array)
             try:
                 with self._device.active(), explaining(self._tables):
+                    self._device.wait_for(self._written)
                     return program.fetch([output])[0]
             finally:
                 program.release()

@@ -15,6 +15,7 @@
 
 #define __global__
 #define __shared__ static
+#define ORT_OPTIM_MANY_WARPS
 
 namespace ort_optim::cuda {
 constexpr bool kIsGpu = false;

@@ -1,5 +1,6 @@
 // What a library exports: the registration of its operators with ONNX Runtime.
 
+#include <atomic>
 #include <deque>
 #include <memory>
 
@@ -48,6 +49,7 @@ struct Registration : ort::CustomOp {
     const ort::Api& api;
     const Registration& registration;
     std::unique_ptr<Operator> op;
+    std::atomic<bool> run_before{false};
   };
 
   std::string op_name;
@@ -75,10 +77,11 @@ struct Registration : ort::CustomOp {
       });
     };
     compute = [](void* state, ort::KernelContext* context) {
-      const Kernel& kernel = *static_cast<Kernel*>(state);
+      Kernel& kernel = *static_cast<Kernel*>(state);
       return guarded(kernel.api, kernel.registration.op_name, [&] {
-        Node node(kernel.api, context);
+        Node node(kernel.api, context, kernel.run_before.load(std::memory_order_relaxed));
         kernel.op->compute(node);
+        kernel.run_before.store(true, std::memory_order_relaxed);
       });
     };
     destroy = [](void* kernel) { delete static_cast<Kernel*>(kernel); };

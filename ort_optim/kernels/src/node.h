@@ -129,9 +129,13 @@ struct Tensor {
 };
 
 // One run of a node. Inputs and outputs are taken in order.
+//
+// Asking ORT for a type and shape costs an allocation, which small parameters notice. Types cannot
+// change between runs, so those of scalars and outputs are left out once a node has `run_before`.
 class Node {
  public:
-  Node(const ort::Api& api, ort::KernelContext* context) : api_(api), context_(context) {
+  Node(const ort::Api& api, ort::KernelContext* context, bool run_before)
+      : api_(api), context_(context), run_before_(run_before) {
     check(api_, api_.KernelContext_GetInputCount(context_, &input_count_));
   }
 
@@ -140,8 +144,7 @@ class Node {
   Tensor input(const char* role) {
     Tensor tensor;
     tensor.role = role;
-    const ort::Value* value = nullptr;
-    if (inputs_left()) check(api_, api_.KernelContext_GetInput(context_, next_input_++, &value));
+    const ort::Value* value = next_value();
     if (!value) tensor.refuse("is missing");
 
     ort::TypeAndShape* info;
@@ -154,12 +157,16 @@ class Node {
     api_.ReleaseTensorTypeAndShapeInfo(info);
     if (tensor.shape.rank > Shape::kMaxRank) tensor.refuse("has too many dimensions");
     tensor.type = static_cast<Type>(type);
-    check(api_, api_.GetTensorMutableData(value, &tensor.data));
+    tensor.data = data_of(value);
     return tensor;
   }
 
   template <class T>
   const T* scalar(const char* role) {
+    if (run_before_) {
+      if (const void* data = data_of(next_value())) return static_cast<const T*>(data);
+      --next_input_;  // It is empty.
+    }
     const Tensor tensor = input(role);
     if (tensor.shape.size() != 1) tensor.refuse("must be a scalar, not " + tensor.shape.text());
     return tensor.as<T>();
@@ -170,6 +177,7 @@ class Node {
     ort::Value* value = nullptr;
     check(api_, api_.KernelContext_GetOutput(context_, next_output_++, +shape.sizes, shape.rank,
                                              &value));
+    if (run_before_) return data_of(value);
     ort::TypeAndShape* info;
     check(api_, api_.GetTensorTypeAndShape(value, &info));
     int declared;
@@ -179,9 +187,7 @@ class Node {
       throw std::invalid_argument("output " + std::to_string(next_output_ - 1) +
                                   " is declared with the wrong element type");
     }
-    void* data;
-    check(api_, api_.GetTensorMutableData(value, &data));
-    return data;
+    return data_of(value);
   }
 
   template <class T>
@@ -198,6 +204,18 @@ class Node {
   }
 
  private:
+  const ort::Value* next_value() {
+    const ort::Value* value = nullptr;
+    if (inputs_left()) check(api_, api_.KernelContext_GetInput(context_, next_input_++, &value));
+    return value;
+  }
+
+  void* data_of(const ort::Value* value) const {
+    void* data;
+    check(api_, api_.GetTensorMutableData(value, &data));
+    return data;
+  }
+
   static void parallel_for(void* self, void (*body)(void*, size_t), size_t total, void* data) {
     const Node& node = *static_cast<Node*>(self);
     check(node.api_,
@@ -206,6 +224,7 @@ class Node {
 
   const ort::Api& api_;
   ort::KernelContext* context_;
+  bool run_before_;
   size_t input_count_, next_input_ = 0, next_output_ = 0;
 };
 

@@ -258,6 +258,12 @@ class Sweep {
     });
   }
 
+  template <class Team>
+  ORT_OPTIM_INLINE void prefetch(Team team, const Span& span) const {
+    w_.prefetch(team, span);
+    slow_.prefetch(team, span);
+  }
+
  private:
   Stored<W> w_;
   Stored<S> slow_;

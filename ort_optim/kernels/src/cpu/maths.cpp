@@ -121,7 +121,18 @@ float sum_rows(const CoalesceTask& task, const Runs& runs, int64_t begin, int64_
 
 template <class Chosen>
 ORT_OPTIM_LOOP void apply_to_elements(const UpdateTask& task, int64_t begin, int64_t end) {
-  Chosen(task).apply(Thread(), Span{0, begin, end - begin, task.rows ? nullptr : task.grad + begin});
+  const Chosen rule(task);
+  const float* grad = task.rows ? nullptr : task.grad;
+  const auto span = [&](int64_t first, int64_t width) { return Span{0, first, width, grad ? grad + first : nullptr}; };
+  // The hardware's prefetcher stops at every page.
+  constexpr int64_t kStride = 64, kAhead = 256;
+  for (int64_t first = begin; first < end; first += kStride) {
+    if (first + kAhead + kStride <= end) {
+      rule.prefetch(Thread(), span(first + kAhead, kStride));
+      if (grad) Thread().prefetch(grad + first + kAhead, kStride);
+    }
+    rule.apply(Thread(), span(first, end - first < kStride ? end - first : kStride));
+  }
 }
 
 template <class Chosen>

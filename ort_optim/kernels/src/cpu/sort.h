@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "parallel.h"
@@ -38,6 +39,16 @@ class RadixSort {
  private:
   static constexpr int64_t kSmallestPiece = 1 << 15, kMostPieces = 32;
 
+  // A load waits for the addresses of earlier stores, and here those come from loads. Loading a
+  // few keys ahead of their stores lets those waits overlap.
+  template <class Body>
+  static void in_batches(const uint64_t* keys, int64_t begin, int64_t end, Body body) {
+    for (; begin + 4 <= end; begin += 4) {
+      body(std::array{keys[begin], keys[begin + 1], keys[begin + 2], keys[begin + 3]});
+    }
+    for (; begin < end; ++begin) body(std::array{keys[begin]});
+  }
+
   void distribute(const Queue& queue, int shift) const {
     const int64_t digits = int64_t{1} << digit_bits_, pieces = ceil_div(size_, grain_);
     const uint64_t* from = keys_;
@@ -47,7 +58,9 @@ class RadixSort {
     in_pieces(queue, size_, grain_, [=](int64_t piece, int64_t begin, int64_t end) {
       uint32_t* counts = counts_ + piece * digits;
       std::fill_n(counts, digits, 0);
-      for (int64_t i = begin; i < end; ++i) ++counts[digit(from[i])];
+      in_batches(from, begin, end, [&](const auto& keys) {
+        for (uint64_t key : keys) ++counts[digit(key)];
+      });
     });
     uint32_t placed = 0;
     for (int64_t value = 0; value < digits; ++value) {
@@ -57,8 +70,11 @@ class RadixSort {
     }
     in_pieces(queue, size_, grain_, [=](int64_t piece, int64_t begin, int64_t end) {
       uint32_t* next = counts_ + piece * digits;
-      const auto digit_of = digit;
-      for (int64_t i = begin; i < end; ++i) to[next[digit_of(from[i])]++] = from[i];
+      in_batches(from, begin, end, [=](const auto& keys) {
+        auto places = keys;
+        for (uint64_t& place : places) place = next[digit(place)]++;
+        for (size_t i = 0; i < keys.size(); ++i) to[places[i]] = keys[i];
+      });
     });
   }
 

@@ -30,6 +30,8 @@ struct Runs {
     return partial + before * task.width;
   }
 
+  ORT_OPTIM_INLINE uint32_t source(uint32_t position) const { return bags ? bags[position] : position; }
+
   // The sum of items [begin, end) of a level; at level 0 those are the entries.
   template <class At>
   ORT_OPTIM_INLINE auto add(const CoalesceTask& task, At at, int l, uint32_t begin, uint32_t end) const {
@@ -42,7 +44,7 @@ struct Runs {
     }
 #pragma unroll 4
     for (uint32_t i = begin; i < end; ++i) {
-      const uint32_t position = positions[i], source = bags ? bags[position] : position;
+      const uint32_t position = positions[i], source = this->source(position);
       const float factor = lengths              ? 1 / static_cast<float>(lengths[source])
                            : task.index_weights ? task.index_weights[position]
                                                 : 1;
@@ -134,17 +136,19 @@ ORT_OPTIM_INLINE auto add_run(const CoalesceTask& task, const Runs& runs, At at,
 }
 
 template <class At>
-__global__ void add_runs(CoalesceTask task, Runs runs, int log_lanes, Finding* findings) {
+__global__ void ORT_OPTIM_MANY_WARPS add_runs(CoalesceTask task, Runs runs, int log_lanes, Finding* findings) {
   const Lanes<At> team(log_lanes);
   const float scale = 1 / *task.reporting.loss_scale;
   const int64_t count = *task.count;
   Finding mine{};
   for (int64_t i = team.number(); i < count; i += team.count()) {
     const uint32_t begin = runs.starts[i], end = runs.starts[i + 1];
+    const bool listed = task.gradient == Gradient::kRows;
+    const float* first = task.values + (listed ? task.rows[i] : runs.source(runs.positions[begin])) * task.width;
+    // Most rows occur once.
+    const bool copy = listed || (end - begin == 1 && !runs.lengths && !task.index_weights);
     team.each(task.width, [&](At at) {
-      const auto sum = task.gradient == Gradient::kRows
-                           ? at.load(task.values + task.rows[i] * task.width)
-                           : add_run(task, runs, at, begin, end);
+      const auto sum = copy ? at.load(first) : add_run(task, runs, at, begin, end);
       at.store(task.summed + i * task.width, sum);
       mine.take(sum * scale);
     });

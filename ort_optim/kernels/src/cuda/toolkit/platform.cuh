@@ -10,6 +10,13 @@
 #include <cub/device/device_scan.cuh>
 #include <stdexcept>
 
+// For a kernel that mostly waits on memory: few enough registers for six blocks a multiprocessor.
+#if __CUDA_ARCH__ >= 800
+#define ORT_OPTIM_MANY_WARPS __launch_bounds__(ort_optim::cuda::kBlock, 6)
+#else
+#define ORT_OPTIM_MANY_WARPS
+#endif
+
 namespace ort_optim::cuda {
 
 constexpr bool kIsGpu = true;

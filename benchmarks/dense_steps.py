@@ -1,0 +1,37 @@
+"""Dense Adagrad on the CPU, beside PyTorch's fused step."""
+
+from __future__ import annotations
+
+import numpy as np
+import peers
+import torch
+from harness import Step, interleave, report
+
+import ort_optim as oo
+
+# A step reads the gradient, and reads and writes the weights and the accumulator.
+BYTES_AN_ELEMENT = 20
+
+
+def contenders(count: int, size: int, threads: int, nonfinite: str) -> dict[str, Step]:
+    random = np.random.default_rng(0)
+    grads = {f"p{i}": random.standard_normal(size, "f") for i in range(count)}
+    params = {name: np.full(size, 0.1, "f") for name in grads}
+    optimizer = oo.Optimizer(params, oo.Adagrad(), kernels="fused", threads=threads, nonfinite=nonfinite)
+    peer = peers.dense_adagrad([torch.from_numpy(grad) for grad in grads.values()], fused=True)
+    return {"ours": lambda _: optimizer.step(grads), "peer": peer}
+
+
+def dense(threads: int) -> None:
+    size = 2**24
+    # The yardstick has the step's pattern of reads and writes in place, and next to no arithmetic.
+    a, b = (torch.from_numpy(np.full(2 * size, 0.1, "f")) for _ in range(2))
+    steps = contenders(1, size, threads, "allow") | {"memory": lambda _: a.add_(b)}
+    seconds = interleave(steps)
+    report('dense, 16M elements, nonfinite="allow"', seconds["ours"], "PyTorch", seconds["peer"], faster=1)
+    moved, limit = size * BYTES_AN_ELEMENT / seconds["ours"], 3 * a.nbytes / seconds["memory"]
+    print(f"  {moved / 1e9:.1f} GB/s, {moved / limit:.0%} of the {limit / 1e9:.1f} GB/s of a += b")
+
+    for count, size, target in [(1, 2**24, None), (1, 4096, 3), (100, 4096, 1.5)]:
+        seconds = interleave(contenders(count, size, threads, "raise"), calls=8 if size > 4096 else 200)
+        report(f"dense, {count} x {size:,} elements", seconds["ours"], "PyTorch", seconds["peer"], faster=target)

@@ -1,0 +1,68 @@
+"""Measure whole `step()` calls beside their peers. `scripts/benchmark` sets up and runs this."""
+
+from __future__ import annotations
+
+import argparse
+import platform
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import cuda_steps
+import dense_steps
+import onnxruntime
+import sparse_steps
+import torch
+import trainer_steps
+from harness import thread_counts
+
+from ort_optim import kernels
+
+SUITES: dict[str, dict[str, Callable[[Any], None]]] = {
+    "cpu": {
+        "rowwise": sparse_steps.rowwise,
+        "adagrad": sparse_steps.adagrad,
+        "ensemble": sparse_steps.ensemble,
+        "scaling": sparse_steps.scaling,
+        "dense": dense_steps.dense,
+        "recommender": trainer_steps.recommender,
+        "minilm": trainer_steps.minilm,
+    },
+    "cuda": {"dense": cuda_steps.dense, "rowwise": cuda_steps.rowwise},
+}
+
+
+def processor() -> str:
+    info = Path("/proc/cpuinfo")
+    match = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return match[1] if match else platform.machine()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", help=f"by default all of: {', '.join(SUITES['cpu'])}")
+    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
+    parser.add_argument("--threads", type=int, nargs="+", default=thread_counts())
+    args = parser.parse_args()
+    suites = SUITES["cpu" if args.device == "cpu" else "cuda"]
+    if unknown := set(args.suites) - set(suites):
+        parser.error(f"no suite {unknown.pop()!r} on {args.device}; there are {', '.join(suites)}")
+    chosen = [suites[name] for name in args.suites or suites]
+
+    print(f"onnxruntime {onnxruntime.__version__}, PyTorch {torch.__version__}")
+    if args.device != "cpu":
+        torch.cuda.set_device(torch.device(args.device).index or 0)
+        print(torch.cuda.get_device_name())
+        for suite in chosen:
+            suite(args.device)
+        return
+    for threads in args.threads:
+        print(f"\n{processor()}, {kernels.load('cpu').variant} kernels, threads: {threads}")
+        torch.set_num_threads(threads)
+        for suite in chosen:
+            suite(threads)
+
+
+if __name__ == "__main__":
+    main()
