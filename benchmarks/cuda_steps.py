@@ -23,7 +23,9 @@ def timed(steps: Mapping[str, Step]) -> dict[str, float]:
     return interleave({name: waiting(step) for name, step in steps.items()})
 
 
-def dense_contenders(count: int, size: int, device: str, **variants: dict[str, Any]) -> dict[str, Step]:
+def dense_contenders(
+    count: int, size: int, device: str, **variants: dict[str, Any]
+) -> dict[str, Step]:
     grads = {f"p{i}": torch.randn(size, device=device) for i in range(count)}
 
     def ours(options: dict[str, Any]) -> Step:
@@ -51,16 +53,30 @@ def dense(device: str) -> None:
     source, target = torch.randn(2, 2 * size, device=device)
     steps = dense_contenders(1, size, device, allow={"nonfinite": "allow"}, checked={})
     seconds = timed(steps | {"copy": lambda _: target.copy_(source)})
-    report('dense, 268M elements, nonfinite="allow"', seconds["allow"], *fastest_pytorch(seconds), faster=1)
+    report(
+        'dense, 268M elements, nonfinite="allow"',
+        seconds["allow"],
+        *fastest_pytorch(seconds),
+        faster=1,
+    )
     moved, limit = size * BYTES_AN_ELEMENT / seconds["allow"], 2 * source.nbytes / seconds["copy"]
     verdict = "met" if moved >= 0.85 * limit else "MISSED"
-    print(f"  {moved / 1e9:.0f} GB/s, {moved / limit:.0%} of a copy's {limit / 1e9:.0f} GB/s  [target 85%: {verdict}]")
+    print(
+        f"  {moved / 1e9:.0f} GB/s, {moved / limit:.0%} of a copy's {limit / 1e9:.0f} GB/s"
+        f"  [target 85%: {verdict}]"
+    )
     report("dense, 268M elements", seconds["checked"], *fastest_pytorch(seconds))
 
     for count, size in [(1, 2**24), (1, 4096), (100, 4096)]:
-        seconds = timed(dense_contenders(count, size, device, plain={}, captured={"cuda_graph": True}))
+        seconds = timed(
+            dense_contenders(count, size, device, plain={}, captured={"cuda_graph": True})
+        )
         for name in ("plain", "captured"):
-            report(f"dense, {count} x {size:,} elements, {name}", seconds[name], *fastest_pytorch(seconds))
+            report(
+                f"dense, {count} x {size:,} elements, {name}",
+                seconds[name],
+                *fastest_pytorch(seconds),
+            )
 
 
 def rowwise(device: str) -> None:
@@ -75,18 +91,34 @@ def rowwise(device: str) -> None:
         table = torch.full((rows, width), 0.1, device=device)
 
         def ours(weights: torch.Tensor, kernels: str, indices: torch.Tensor = indices) -> Step:
-            optimizer = oo.Optimizer({"t": weights}, oo.RowwiseAdagrad(), device=device, kernels=kernels)
-            return lambda call: optimizer.step({"t": oo.SparseGrad(indices[call % batches], values)})
+            optimizer = oo.Optimizer(
+                {"t": weights}, oo.RowwiseAdagrad(), device=device, kernels=kernels
+            )
+            return lambda call: optimizer.step(
+                {"t": oo.SparseGrad(indices[call % batches], values)}
+            )
 
-        variants = {"fused": ours(table, "fused"), "fused float16": ours(table.half(), "fused"), "portable": ours(table, "portable")}
+        variants = {
+            "fused": ours(table, "fused"),
+            "fused float16": ours(table.half(), "fused"),
+            "portable": ours(table, "portable"),
+        }
         peer, step, target = sparse_peer(table, indices, values)
         seconds = timed(variants | {peer: step})
         for variant in variants:
             work = f"{variant} rowwise, 10M x 128, 1M {name} indices"
-            report(work, seconds[variant], peer, seconds[peer], faster=target if variant == "fused" else None)
+            report(
+                work,
+                seconds[variant],
+                peer,
+                seconds[peer],
+                faster=target if variant == "fused" else None,
+            )
 
 
-def sparse_peer(table: torch.Tensor, indices: torch.Tensor, values: torch.Tensor) -> tuple[str, Step, float]:
+def sparse_peer(
+    table: torch.Tensor, indices: torch.Tensor, values: torch.Tensor
+) -> tuple[str, Step, float]:
     """Its name, its step, and how many times as fast we aim to be."""
     try:
         tables = peers.fbgemm_tables([tuple(table.shape)], 0.01, device=str(table.device))
@@ -94,4 +126,8 @@ def sparse_peer(table: torch.Tensor, indices: torch.Tensor, values: torch.Tensor
         return "PyTorch", peers.sparse_adagrad(table, indices, values, 0.01), 5
     offsets = torch.arange(len(values) + 1, device=table.device)
     outputs = [tables(batch, offsets) for batch in indices]
-    return "FBGEMM", lambda call: outputs[call % len(outputs)].backward(values, retain_graph=True), 1.2
+    return (
+        "FBGEMM",
+        lambda call: outputs[call % len(outputs)].backward(values, retain_graph=True),
+        1.2,
+    )

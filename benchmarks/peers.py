@@ -31,7 +31,9 @@ def fbgemm_tables(
     return module
 
 
-def sparse_adagrad(table: torch.Tensor, indices: torch.Tensor, values: torch.Tensor, lr: float) -> Step:
+def sparse_adagrad(
+    table: torch.Tensor, indices: torch.Tensor, values: torch.Tensor, lr: float
+) -> Step:
     """`indices` has a row for each batch."""
     optimizer = torch.optim.Adagrad([table], lr=lr)
     with torch.sparse.check_sparse_tensor_invariants(False):

@@ -61,7 +61,9 @@ class Work:
 
     def pytorch(self) -> Step:
         table = torch.full((self.rows, self.width), 0.1)
-        return peers.sparse_adagrad(table, torch.from_numpy(self.indices), torch.from_numpy(self.values), LR)
+        return peers.sparse_adagrad(
+            table, torch.from_numpy(self.indices), torch.from_numpy(self.values), LR
+        )
 
 
 def rowwise(threads: int) -> None:
@@ -87,21 +89,40 @@ def adagrad(threads: int) -> None:
         }
         seconds = interleave(steps)
         report(f"Adagrad, {work}", seconds["fused"], "PyTorch", seconds["peer"], faster=3)
-        report(f"portable rowwise, {work}", seconds["portable"], "PyTorch", seconds["peer"], at_most=2)
+        report(
+            f"portable rowwise, {work}", seconds["portable"], "PyTorch", seconds["peer"], at_most=2
+        )
 
 
 def ensemble(threads: int) -> None:
     for work in (Work(100_000), Work(4_000_000)):
-        rules = {m: oo.EnsembleRowwiseAdagrad(lr=LR, mode=m, step_ema=10**6, step_swap=10**6) for m in ("counter", "iteration", "table")}
+        rules = {
+            m: oo.EnsembleRowwiseAdagrad(lr=LR, mode=m, step_ema=10**6, step_swap=10**6)
+            for m in ("counter", "iteration", "table")
+        }
         steps = {mode: work.ours(rule, threads) for mode, rule in rules.items()}
         seconds = interleave(steps | {"rowwise": work.ours(oo.RowwiseAdagrad(lr=LR), threads)})
         for mode in rules:
-            report(f"ensemble ({mode}), {work}", seconds[mode], "rowwise", seconds["rowwise"], at_most=1.25)
+            report(
+                f"ensemble ({mode}), {work}",
+                seconds[mode],
+                "rowwise",
+                seconds["rowwise"],
+                at_most=1.25,
+            )
 
 
 def scaling(threads: int) -> None:
     rule = oo.RowwiseAdagrad(lr=LR)
     for kernels in ("fused", "portable"):
         sizes = {"small": Work(1_000_000), "large": Work(10_000_000)}
-        seconds = interleave({name: work.ours(rule, threads, kernels) for name, work in sizes.items()})
-        report(f"{kernels} rowwise, {sizes['large']}", seconds["large"], "1M rows", seconds["small"], at_most=1.5)
+        seconds = interleave(
+            {name: work.ours(rule, threads, kernels) for name, work in sizes.items()}
+        )
+        report(
+            f"{kernels} rowwise, {sizes['large']}",
+            seconds["large"],
+            "1M rows",
+            seconds["small"],
+            at_most=1.5,
+        )

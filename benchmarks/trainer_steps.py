@@ -1,2 +1,75 @@
-def recommender(t): ...
-def minilm(t): ...
+"""Whole training steps of `Trainer`, beside PyTorch and ORT's training session."""
+
+from __future__ import annotations
+
+import re
+import subprocess
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import click_model
+import text_model
+from harness import Step, interleave, report
+
+
+def compare(
+    work: str,
+    ours: Callable[..., Step],
+    peers: Mapping[str, tuple[Callable[..., Step], float]],
+    *arguments: int,
+    calls: int = 8,
+) -> None:
+    """`peers` maps a name to what builds its step, and how many times as fast we aim to be."""
+    builders = {"ours": ours} | {name: build for name, (build, _) in peers.items()}
+    seconds = interleave({name: build(*arguments) for name, build in builders.items()}, calls=calls)
+    for name, (_, target) in peers.items():
+        report(work, seconds["ours"], name, seconds[name], faster=target)
+    if arguments[0] == 1 and sys.platform == "linux":
+        peaks = (f"{name} {peak_mebibytes(build, arguments):,}" for name, build in builders.items())
+        print(f"  peak memory in MiB: {', '.join(peaks)}", flush=True)
+
+
+def peak_mebibytes(build: Callable[..., Step], arguments: tuple[int, ...]) -> int:
+    """Of a process of its own that sets up and takes three steps."""
+    program = f"""
+from {build.__module__} import {build.__name__} as build
+step = build(*{arguments})
+for call in range(3):
+    step(call)
+print(open("/proc/self/status").read())
+"""
+    result = subprocess.run(
+        [sys.executable, "-c", program],
+        cwd=Path(__file__).parent,
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    return int(re.findall(r"VmHWM:\s*(\d+)", result.stdout)[0]) // 1024
+
+
+def recommender(threads: int) -> None:
+    peers = {
+        "PyTorch": (click_model.pytorch, 2),
+        "PyTorch with FBGEMM": (click_model.pytorch_with_fbgemm, 1.3),
+    }
+    compare("training step, 8 tables of 1M x 64", click_model.ours, peers, threads)
+
+
+def recommender_beside_a_training_session(threads: int) -> None:
+    """With smaller tables: a training session's artifacts must stay under 2 GB."""
+    peers = {"ORT's session with AdamW": (click_model.training_session, 20.0)}
+    compare(
+        "training step, 8 tables of 250k x 64", click_model.ours, peers, threads, 250_000, calls=2
+    )
+
+
+def minilm(threads: int) -> None:
+    compare(
+        "training step, MiniLM",
+        text_model.ours,
+        {"PyTorch": (text_model.pytorch, 1)},
+        threads,
+        calls=3,
+    )

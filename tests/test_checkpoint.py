@@ -36,7 +36,11 @@ def make(rules, draw=0, names=("w",), shape=SHAPE, dtype=np.float32, **options):
 
 
 def batch(step, kind="sparse", shape=SHAPE):
-    return gradient(np.random.default_rng(step), kind, shape)
+    grad = gradient(np.random.default_rng(step), kind, shape)
+    if kind == "sparse":
+        # Sums that are exact in any order: the portable graph adds repeats atomically on a GPU.
+        grad.values[...] = np.round(grad.values * 4096) / 4096
+    return grad
 
 
 def train(optimizer, steps, kind="sparse"):

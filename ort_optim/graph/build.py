@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -158,27 +159,7 @@ class StepGraph:
         recorder, options = self.recorder, self._options
         first_node = len(recorder.nodes)
         loss_scale = self._scalar(self.scalars, "loss_scale", np.float32(1))
-        check_dense = options.finite or options.norm or loss is not None
-
-        reports, gradients = [], {}
-        for name, p in self._parameters.items():
-            weights, grad = p.tensors[WEIGHTS], p.gradient
-            gradients[name] = {"grad": grad["values"]}
-            if p.param.gradient != "dense":
-                report, gradients[name] = checks.coalesce_gradient(
-                    self._functions, weights, grad, loss_scale, p.param, options
-                )
-            elif check_dense:
-                report = checks.check_gradient(
-                    self._functions, weights, grad["values"], loss_scale, options
-                )
-            else:
-                report = recorder.constant([0, 0], np.float32)
-            reports.append(report)
-        if loss is not None:
-            plain = replace(options, clip_norm=None, loss_scale=False)
-            one = recorder.constant(1, np.float32)
-            reports.append(checks.check_gradient(self._functions, loss, loss, one, plain))
+        reports, gradients = self._check(loss, loss_scale)
 
         step = self.scalars["step"]
         rates = [
@@ -216,6 +197,42 @@ class StepGraph:
         model = make_model(graph, self._functions.protos)
         write_contract(model, {**self._contract(), **contract})
         return model
+
+    def _check(
+        self, loss: Tensor | None, loss_scale: Tensor
+    ) -> tuple[list[Tensor], dict[str, dict[str, Tensor]]]:
+        """The reports, and each parameter's gradient as its update takes it."""
+        functions, options = self._functions, self._options
+        numbers = {name: number for number, name in enumerate(self._parameters)}
+        reports, gradients = [], {}
+        for dense, items in groupby(
+            self._parameters.items(), lambda item: item[1].param.gradient == "dense"
+        ):
+            run = dict(items)
+            if not dense:
+                for name, p in run.items():
+                    report, gradients[name] = checks.coalesce_gradient(
+                        functions,
+                        numbers[name],
+                        p.tensors[WEIGHTS],
+                        p.gradient,
+                        loss_scale,
+                        p.param,
+                        options,
+                    )
+                    reports.append(report)
+                continue
+            gradients |= {name: {"grad": p.gradient["values"]} for name, p in run.items()}
+            if options.finite or options.norm or loss is not None:
+                pairs = [(p.tensors[WEIGHTS], p.gradient["values"]) for p in run.values()]
+                reports += checks.check_gradients(
+                    functions, numbers[next(iter(run))], pairs, loss_scale, options
+                )
+        if loss is not None:
+            plain = replace(options, clip_norm=None, loss_scale=False)
+            one = self.recorder.constant(1, np.float32)
+            reports += checks.check_gradients(functions, len(numbers), [(loss, loss)], one, plain)
+        return reports, gradients
 
     def _scalar(self, inputs: Mapping[str, Tensor], role: str, default: np.generic) -> Tensor:
         return inputs[role] if role in inputs else self.recorder.constant(default)

@@ -1,6 +1,6 @@
 """The first half of a step: check every gradient, then decide once for all parameters.
 
-`CheckGradient` and `CoalesceGradient` each give a report, the float32 pair (cause, sum of
+`CheckGradient` and `CoalesceGradient` each give a report, the float32 pair (status, sum of
 squares). `Gate` turns the reports into `status`, and into the factor for every gradient.
 """
 
@@ -46,23 +46,37 @@ class StepOptions:
         return self.clip_norm is not None
 
 
-def check_gradient(
-    functions: Functions, weights: Tensor, grad: Tensor, loss_scale: Tensor, options: StepOptions
-) -> Tensor:
-    """Report on a dense gradient."""
+def check_gradients(
+    functions: Functions,
+    first: int,
+    pairs: Sequence[tuple[Tensor, Tensor]],
+    loss_scale: Tensor,
+    options: StepOptions,
+) -> list[Tensor]:
+    """Report on the (weights, dense gradient) of the parameters numbered from `first`."""
 
     def body(inputs: Mapping[str, Tensor]) -> list[Tensor]:
-        values = inputs["values"].op("Reshape", inputs["weights"].op("Shape"))
-        return [_report(values, inputs["loss_scale"], options, {})]
+        values = inputs["values0"].op("Reshape", inputs["weights0"].op("Shape"))
+        return [_report(values, inputs, options, {})]
 
-    report = grad.recorder.fresh("report", np.float32)
-    inputs = {"weights": weights, "loss_scale": loss_scale, "values": grad}
-    functions.call("CheckGradient", inputs, [report], _report_attributes(options), body)
-    return report
+    # The kernel takes them all in one node, which costs less. The portable body takes one.
+    batch = len(pairs) if functions.is_fused("CheckGradient") else 1
+    reports = []
+    for start in range(0, len(pairs), batch):
+        inputs = {"loss_scale": loss_scale}
+        for i, (weights, values) in enumerate(pairs[start : start + batch]):
+            inputs |= {f"weights{i}": weights, f"values{i}": values}
+        reports.append(loss_scale.recorder.fresh("report", np.float32))
+        linked = {"parameter": first + start}
+        functions.call(
+            "CheckGradient", inputs, reports[-1:], _report_attributes(options), body, linked=linked
+        )
+    return reports
 
 
 def coalesce_gradient(
     functions: Functions,
+    number: int,
     weights: Tensor,
     grad: Mapping[str, Tensor],
     loss_scale: Tensor,
@@ -74,10 +88,10 @@ def coalesce_gradient(
     def body(inputs: Mapping[str, Tensor]) -> list[Tensor]:
         result = coalesce(inputs, param)
         faults = {Cause.OFFSETS: result.bad_offsets, Cause.INDEX: result.bad_index}
-        report = _report(result.values, inputs["loss_scale"], options, faults)
+        report = _report(result.values, inputs, options, faults)
         return [report, result.values, result.rows, result.count]
 
-    inputs = {"weights": weights, "loss_scale": loss_scale}
+    inputs = {"loss_scale": loss_scale, "weights": weights}
     inputs |= {role: grad[role] for role in ("values", "indices", "offsets") if role in grad}
     if param.weighted:
         inputs["index_weights"] = grad["weights"]
@@ -94,7 +108,15 @@ def coalesce_gradient(
     types = {"grad": np.float32, "rows": np.int64, "count": np.int64}
     summed = {role: recorder.fresh(role, dtype) for role, dtype in types.items()}
     outputs = [report, *summed.values()]
-    functions.call("CoalesceGradient", inputs, outputs, attributes, body, rank=len(param.shape))
+    functions.call(
+        "CoalesceGradient",
+        inputs,
+        outputs,
+        attributes,
+        body,
+        rank=len(param.shape),
+        linked={"parameter": number},
+    )
     return report, summed
 
 
@@ -103,10 +125,13 @@ def _report_attributes(options: StepOptions) -> dict[str, bool]:
 
 
 def _report(
-    g: Tensor, loss_scale: Tensor, options: StepOptions, faults: Mapping[Cause, Tensor | None]
+    g: Tensor,
+    inputs: Mapping[str, Tensor],
+    options: StepOptions,
+    faults: Mapping[Cause, Tensor | None],
 ) -> Tensor:
     if options.loss_scale:
-        g = g * (1 / loss_scale)
+        g = g * (1 / inputs["loss_scale"])
     squares = g * g
     if options.finite:
         faults = {Cause.OVERFLOW: _nonfinite(squares), Cause.NONFINITE: _nonfinite(g), **faults}
@@ -116,7 +141,8 @@ def _report(
     for code, failed in faults.items():
         if failed is not None:
             cause = failed.where(float(code), cause)
-    return _stack([cause, total if options.norm else g.recorder.constant(0, np.float32)])
+    status = (cause > 0).where(cause + (STATUS_BASE * inputs["parameter"]).cast(np.float32), 0.0)
+    return _joined([status, total if options.norm else g.recorder.constant(0, np.float32)])
 
 
 def _nonfinite(x: Tensor) -> Tensor:
@@ -124,8 +150,8 @@ def _nonfinite(x: Tensor) -> Tensor:
     return ~(x - x).op("ReduceSum", keepdims=0).equals(0)
 
 
-def _stack(scalars: Sequence[Tensor]) -> Tensor:
-    first, *others = (scalar.op("Reshape", [1]) for scalar in scalars)
+def _joined(tensors: Sequence[Tensor]) -> Tensor:
+    first, *others = (tensor.op("Reshape", [-1]) for tensor in tensors)
     return first.op("Concat", *others, axis=0)
 
 
@@ -141,13 +167,11 @@ def gate(
     """Write `status` from each group's (rate, momentum) and the reports; return the factor."""
 
     def body(inputs: Mapping[str, Tensor]) -> list[Tensor]:
-        # (cause, number of the parameter or group), with cause 0 where all is well
-        causes: list[tuple[Tensor, Sequence[int]]] = []
+        statuses = []
 
-        def unless(sound: Tensor, cause: Cause, index: int = 0) -> None:
-            causes.append((sound.where(0.0, float(cause)).op("Reshape", [1]), [index]))
+        def unless(sound: Tensor, cause: Cause, group: int = 0) -> None:
+            statuses.append(sound.where(0.0, float(STATUS_BASE * group + cause)))
 
-        recorder = inputs["step"].recorder
         scale = 1 / inputs["loss_scale"]
         unless(inputs["step"] > 0, Cause.STEP)
         unless((scale > 0) & (scale < np.inf), Cause.LOSS_SCALE)
@@ -155,15 +179,16 @@ def gate(
             lr, momentum = inputs[f"rate{group}"], inputs[f"momentum{group}"]
             unless((lr >= 0) & (lr < np.inf) & (momentum >= 0) & (momentum < 1), Cause.RATE, group)
         if reports:
-            pairs = [inputs[f"report{index}"] for index in range(len(reports))]
-            table = recorder.op("Concat", *pairs, axis=0).op("Reshape", [-1, 2])
-            causes.append((table.op("Gather", np.int64(0), axis=1), range(len(reports))))
+            table = _joined([inputs[f"report{i}"] for i in range(len(reports))]).op(
+                "Reshape", [-1, 2]
+            )
+            statuses.append(table.op("Gather", np.int64(0), axis=1))
             if options.clip_norm is not None:
                 total = table.op("Gather", np.int64(1), axis=1).op("ReduceSum", keepdims=0)
                 scale = scale * (options.clip_norm / (total.sqrt() + 1e-6)).op("Min", 1.0)
                 if options.finite:
                     unless(total < np.inf, Cause.NORM)
-        return [_lowest(causes), scale]
+        return [_lowest(_joined(statuses).cast(np.int64)), scale]
 
     inputs = {"step": step, "loss_scale": loss_scale}
     for group, (lr, momentum) in enumerate(rates):
@@ -179,13 +204,10 @@ def gate(
     return scale
 
 
-def _lowest(causes: Sequence[tuple[Tensor, Sequence[int]]]) -> Tensor:
+def _lowest(statuses: Tensor) -> Tensor:
     """The status of the lowest cause, at its lowest index; 0 if there is none."""
-    first, *others = (cause for cause, _ in causes)
-    codes = first.op("Concat", *others, axis=0)
-    indices = np.array([index for _, indices in causes for index in indices], np.float32)
-    span = int(indices.max()) + 1
-    nothing = float(span * (max(Cause) + 1))
-    key = (codes > 0).where(codes * span + indices, nothing).op("ReduceMin", keepdims=0)
-    key = (key < nothing).where(key, 0.0).cast(np.int64)
+    # Keys stay below 2**24, since CUDA reduces integers as float32.
+    span, nothing = 2**18, 2**23
+    keys = statuses % STATUS_BASE * span + statuses // STATUS_BASE
+    key = (statuses > 0).where(keys, nothing).op("ReduceMin", keepdims=0) % nothing
     return key % span * STATUS_BASE + key // span

@@ -89,7 +89,9 @@ def coalesce(inputs: Mapping[str, Tensor], param: Param) -> Coalesced:
     # On flat tensors the CPU's scatter is twice as fast.
     width = size_of(blank_row.op("Shape"))
     targets = (slot_of_entry * width).op("Unsqueeze", [1]) + count_up_to(width)
-    flat = _scatter_add((count + 1) * width, targets.op("Reshape", [-1]), values.op("Reshape", [-1]))
+    flat = _scatter_add(
+        (count + 1) * width, targets.op("Reshape", [-1]), values.op("Reshape", [-1])
+    )
     summed = flat.op("Reshape", shape_with(count + 1))
     summed = summed.op("ScatterND", count.op("Unsqueeze", [0]), blank_row)
     return Coalesced(summed, rows, count, _any(~allowed), bad_offsets)

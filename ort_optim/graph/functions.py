@@ -31,6 +31,9 @@ class Functions:
         self._fused = fused
         self._variants: dict[str, dict[Hashable, str]] = {}
 
+    def is_fused(self, name: str) -> bool:
+        return name in self._fused
+
     def call(
         self,
         name: str,

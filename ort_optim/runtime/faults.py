@@ -10,7 +10,9 @@ from ort_optim.runtime.gradients import Array, IndexedGradient
 _UNCHANGED = "; the step was not applied"
 
 
-def gradient_fault(cause: Cause, name: str, rows: int, gradient: IndexedGradient | None) -> Exception:
+def gradient_fault(
+    cause: Cause, name: str, rows: int, gradient: IndexedGradient | None
+) -> Exception:
     """`gradient` is None if it is dense, or if the graph computed it."""
     if cause is Cause.INDEX:
         found = "an index"

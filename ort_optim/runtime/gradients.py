@@ -68,7 +68,9 @@ def dense_values(name: str, grad: Any, weights: Buffer, device: Device) -> Array
     return values
 
 
-def indexed_gradient(name: str, grad: SparseGrad | RowsGrad, weights: Buffer, device: Device) -> IndexedGradient:
+def indexed_gradient(
+    name: str, grad: SparseGrad | RowsGrad, weights: Buffer, device: Device
+) -> IndexedGradient:
     indices = device.borrow(f"the indices of {name!r}", grad.indices, INT64)
     arrays = {"indices": reshaped(indices, (indices.size,))}
     if isinstance(grad, RowsGrad):

@@ -11,7 +11,15 @@ import onnx
 from ort_optim.graph.build import optimizer_graph
 from ort_optim.graph.groups import listed
 from ort_optim.graph.params import Param
-from ort_optim.runtime.gradients import FLOAT32, Array, IndexedGradient, RowsGrad, SparseGrad, dense_values, indexed_gradient
+from ort_optim.runtime.gradients import (
+    FLOAT32,
+    Array,
+    IndexedGradient,
+    RowsGrad,
+    SparseGrad,
+    dense_values,
+    indexed_gradient,
+)
 from ort_optim.runtime.stepper import Stepper
 
 
@@ -47,7 +55,11 @@ class Optimizer(Stepper):
             indexed: dict[str, IndexedGradient] = {}
             shapes = self._shapes
             for name, grad in grads.items():
-                if type(grad) is np.ndarray and grad.dtype is FLOAT32 and grad.shape == shapes.get(name):
+                if (
+                    type(grad) is np.ndarray
+                    and grad.dtype is FLOAT32
+                    and grad.shape == shapes.get(name)
+                ):
                     dense[name] = grad
                 elif name not in shapes:
                     known = listed(list(shapes))
@@ -59,7 +71,10 @@ class Optimizer(Stepper):
 
             key: Hashable = frozenset(dense)
             if indexed:
-                key = key, frozenset([(name, g.signature(self._capture)) for name, g in indexed.items()])
+                key = (
+                    key,
+                    frozenset([(name, g.signature(self._capture)) for name, g in indexed.items()]),
+                )
             bound = self._bound(key, lambda fused: self._graph(dense, indexed, fused))
             feed, inputs = bound.program.feed, bound.gradient_inputs
             for name, array in dense.items():

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 import weakref
 from collections import defaultdict
-from dataclasses import dataclass
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -71,19 +71,22 @@ class Program:
         An array is bound where it lies. A small one is copied to memory that is bound already,
         unless it comes twice in a row, as a buffer that the caller fills again and again does.
         """
-        self._borrowed.append(value)
         feed = self._feeds[name]
+        if feed.last() is value and feed.direct and feed.shape == value.shape:
+            return  # The weak reference has kept NumPy from moving its data.
+        self._borrowed.append(value)
+        buffer: Buffer | None
         if isinstance(value, Buffer):
             feed.last, buffer = _nothing, value
         elif feed.last() is not value:
             feed.last = weakref.ref(value)
             buffer = self._device.bindable(value) if value.nbytes > STAGED_BYTES else None
-        elif feed.direct and feed.shape == value.shape:
-            return  # The weak reference has kept NumPy from moving its data.
         else:
             buffer = self._device.bindable(value)
 
-        feed.direct = not (buffer is None or self._fixed or not buffer.size or self._is_updated(buffer))
+        feed.direct = not (
+            buffer is None or self._fixed or not buffer.size or self._is_updated(buffer)
+        )
         if buffer is None or not feed.direct:
             buffer = self._staging(feed, value.shape, value.dtype)
             buffer.assign(value, False)

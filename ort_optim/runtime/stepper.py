@@ -242,7 +242,9 @@ class Stepper:
     def _bind_more(self, program: Program, contract: dict[str, Any]) -> None:
         """Bind what a subclass has added to the graph."""
 
-    def _run(self, bound: BoundStep, gradients: Mapping[str, IndexedGradient]) -> tuple[bool, float]:
+    def _run(
+        self, bound: BoundStep, gradients: Mapping[str, IndexedGradient]
+    ) -> tuple[bool, float]:
         """Run a step whose data is fed, under the lock. Returns (applied, loss)."""
         program, scalars = bound.program, self._scalars
         try:

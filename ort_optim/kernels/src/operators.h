@@ -17,10 +17,13 @@ struct Operator {
 // The two operators that give a report.
 class Reporter : public Operator {
  protected:
-  explicit Reporter(const Attributes& attributes)
-      : reporting_{attributes.flag("finite"), attributes.flag("norm"), nullptr, nullptr} {}
+  explicit Reporter(const Attributes& attributes) {
+    reporting_.finite = attributes.flag("finite");
+    reporting_.norm = attributes.flag("norm");
+    reporting_.parameter = attributes.integer("parameter", 0);
+  }
 
-  Reporting reporting(Node& node) const {
+  Reporting begin_report(Node& node) const {
     Reporting reporting = reporting_;
     reporting.loss_scale = node.scalar<float>("loss_scale");
     return reporting;
@@ -28,26 +31,37 @@ class Reporter : public Operator {
 
   // The report's output goes on past its two numbers, as workspace. That way ORT's allocator
   // provides it, on the right device and stream, and at a fixed address in a captured graph.
-  template <class Task>
-  static void* allocate_report(Node& node, Task& task) {
-    const int64_t spare = ceil_div(backend::workspace_bytes(task), sizeof(float));
-    task.reporting.report = node.output<float>(Shape::of({2 + spare}));
-    return task.reporting.report + 2;
+  static float* allocate_report(Node& node, size_t workspace_bytes) {
+    return node.output<float>(Shape::of({2 + ceil_div(workspace_bytes, sizeof(float))}));
   }
 
  private:
-  Reporting reporting_;
+  Reporting reporting_{};
 };
 
+// Takes the weights and gradients of any number of consecutive parameters.
 class CheckGradient : public Reporter {
  public:
   explicit CheckGradient(const Attributes& attributes) : Reporter(attributes) {}
 
   void compute(Node& node) const override {
-    const Shape shape = node.input("weights").shape;
-    CheckTask task{reporting(node), node.input("values").shaped(shape).as<float>(), shape.size()};
-    void* workspace = allocate_report(node, task);
-    backend::run(task, workspace, node.queue());
+    Reporting reporting = begin_report(node);
+    std::vector<CheckTask> tasks;
+    size_t workspace_bytes = 0;
+    do {
+      const Shape shape = node.input("weights").shape;
+      tasks.push_back({reporting, node.input("values").shaped(shape).as<float>(), shape.size()});
+      workspace_bytes = std::max(workspace_bytes, backend::workspace_bytes(tasks.back()));
+      reporting.continues = true;
+      ++reporting.parameter;
+    } while (node.inputs_left());
+
+    float* report = allocate_report(node, workspace_bytes);
+    const Queue queue = node.queue();
+    for (CheckTask& task : tasks) {
+      task.reporting.report = report;
+      backend::run(task, report + 2, queue);
+    }
   }
 };
 
@@ -66,11 +80,11 @@ class CoalesceGradient : public Reporter {
 
   void compute(Node& node) const override {
     CoalesceTask task = task_;
+    task.reporting = begin_report(node);
     const Tensor weights = node.input("weights");
     if (!weights.shape.rank || !weights.shape.size()) weights.refuse("has no rows");
     task.table_rows = weights.shape.rows();
     task.width = weights.shape.width();
-    task.reporting = reporting(node);
 
     const Tensor values = node.input("values"), indices = node.input("indices");
     task.entries = indices.shape.size();
@@ -91,11 +105,11 @@ class CoalesceGradient : public Reporter {
     }
 
     const int64_t capacity = std::max<int64_t>(1, std::min(task.entries, task.table_rows));
-    void* workspace = allocate_report(node, task);
+    task.reporting.report = allocate_report(node, backend::workspace_bytes(task));
     task.summed = node.output<float>(weights.shape.with_rows(capacity));
     task.rows = node.output<int64_t>(Shape::of({capacity}));
     task.count = node.output<int64_t>(Shape::of({1}));
-    backend::run(task, workspace, node.queue());
+    backend::run(task, task.reporting.report + 2, node.queue());
   }
 
  private:

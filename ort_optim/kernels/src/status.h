@@ -33,12 +33,6 @@ static ORT_OPTIM_INLINE bool bad_offset(const CoalesceTask& task, int64_t bag) {
          (bag == task.bags && offset != task.entries);
 }
 
-static ORT_OPTIM_INLINE void write_report(const Reporting& to, int index_cause, int value_cause,
-                                          float squares) {
-  to.report[0] = static_cast<float>(first_cause(index_cause, to.finite ? value_cause : kNone));
-  to.report[1] = to.norm ? squares : 0.0f;
-}
-
 // The gate: `begin`, `take` each pair in order, then `finish`.
 struct Verdict {
   int64_t status;
@@ -59,7 +53,8 @@ struct Verdict {
 
   ORT_OPTIM_INLINE void take(const GateTask& task, int64_t pair, float first, float second) {
     if (pair >= task.groups) {
-      if (first != 0) refuse(static_cast<int>(first), pair - task.groups);
+      const int64_t reported = static_cast<int64_t>(first);
+      refuse(static_cast<int>(reported % kStatusBase), reported / kStatusBase);
       squares += second;
     } else if (task.finite && !(first >= 0 && first <= FLT_MAX && second >= 0 && second < 1)) {
       refuse(kRate, pair);
@@ -76,5 +71,14 @@ struct Verdict {
     *task.scale = scale;
   }
 };
+
+static ORT_OPTIM_INLINE void write_report(const Reporting& to, int index_cause, int value_cause,
+                                          float squares) {
+  Verdict verdict{0, 0};
+  if (to.continues) verdict = {static_cast<int64_t>(to.report[0]), to.report[1]};
+  verdict.refuse(first_cause(index_cause, to.finite ? value_cause : kNone), to.parameter);
+  to.report[0] = static_cast<float>(verdict.status);
+  to.report[1] = to.norm ? verdict.squares + squares : 0.0f;
+}
 
 }  // namespace ort_optim

@@ -23,10 +23,12 @@ struct BFloat {
   uint16_t bits;
 };
 
-// What a report says about a gradient: `report[0]` is a cause, and `report[1]` a sum of squares.
+// A report on one or more gradients: `report[0]` is a status, and `report[1]` a sum of squares.
 struct Reporting {
   bool finite;              // Check for NaN, infinity and overflow.
   bool norm;                // Sum the squares.
+  int64_t parameter;        // This gradient's number in a status.
+  bool continues;           // The report already covers earlier gradients.
   const float* loss_scale;  // Divide by this first.
   float* report;
 };

@@ -1,0 +1,137 @@
+"""A recommender with 8 tables of width 64 and a 512-64-1 MLP, in ONNX and in PyTorch."""
+
+from __future__ import annotations
+
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+from harness import Step, zipf
+
+import ort_optim as oo
+
+TABLES, WIDTH, BATCH, BATCHES, LR = 8, 64, 2048, 64, 0.01
+RULES = {"table*": oo.RowwiseAdagrad(lr=LR), "*": oo.Adagrad(lr=LR)}
+
+
+def batches(rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """Ids [BATCHES, TABLES, BATCH], and labels [BATCHES, BATCH, 1]."""
+    random = np.random.default_rng(0)
+    labels = random.integers(0, 2, (BATCHES, BATCH, 1)).astype(np.float32)
+    return zipf(random, rows, (BATCHES, TABLES, BATCH)), labels
+
+
+def write_model(folder: Path, rows: int) -> Path:
+    """The tables are external data, since they may pass 2 GB."""
+    each = range(TABLES)
+    model = onnx.parser.parse_model(f"""
+        <ir_version: 9, opset_import: ["" : 18]>
+        clicks ({", ".join(f"int64[batch] ids{i}" for i in each)}) => (float[batch, 1] logit) {{
+            {" ".join(f"rows{i} = Gather (table{i}, ids{i})" for i in each)}
+            features = Concat <axis = 1> ({", ".join(f"rows{i}" for i in each)})
+            hidden = Gemm <transB = 1> (features, weight1, bias1)
+            active = Relu (hidden)
+            logit = Gemm <transB = 1> (active, weight2, bias2)
+        }}""")
+    random = np.random.default_rng(0)
+    layers = {"weight1": (64, TABLES * WIDTH), "bias1": (64,), "weight2": (1, 64), "bias2": (1,)}
+    for name, shape in layers.items():
+        values = 0.05 * random.standard_normal(shape, np.float32)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(values, name))
+    for i in each:
+        np.full((rows, WIDTH), 0.1, np.float32).tofile(folder / f"table{i}")
+        table = model.graph.initializer.add(
+            name=f"table{i}", dims=(rows, WIDTH), data_type=onnx.TensorProto.FLOAT
+        )
+        table.data_location = onnx.TensorProto.EXTERNAL
+        table.external_data.add(key="location", value=f"table{i}")
+    onnx.save(model, folder / "model.onnx")
+    return folder / "model.onnx"
+
+
+def ours(threads: int, rows: int = 1_000_000) -> Step:
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = oo.Trainer(
+            write_model(Path(folder), rows),
+            RULES,
+            loss="bce_with_logits",
+            kernels="fused",
+            threads=threads,
+        )
+    ids, labels = batches(rows)
+    feeds = [{f"ids{i}": column for i, column in enumerate(batch)} for batch in ids]
+    return lambda call: trainer.step(feeds[call % BATCHES], labels[call % BATCHES])
+
+
+def pytorch(threads: int, rows: int = 1_000_000, *, fbgemm: bool = False) -> Step:
+    import peers  # Imported here, so that our peak memory is measured without PyTorch.
+    import torch
+
+    torch.set_num_threads(threads)
+    ids, labels = map(torch.from_numpy, batches(rows))
+    layers = torch.nn.Sequential(
+        torch.nn.Linear(TABLES * WIDTH, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1)
+    )
+    optimizers = [torch.optim.Adagrad(layers.parameters(), lr=LR, fused=True)]
+    if fbgemm:
+        fused = peers.fbgemm_tables([(rows, WIDTH)] * TABLES, LR)
+        offsets = torch.arange(TABLES * BATCH + 1)
+
+        def look_up(batch: torch.Tensor) -> torch.Tensor:
+            return fused(batch.reshape(-1), offsets)
+    else:
+        tables = [torch.full((rows, WIDTH), 0.1, requires_grad=True) for _ in range(TABLES)]
+        optimizers.append(torch.optim.Adagrad(tables, lr=LR))
+        torch.sparse.check_sparse_tensor_invariants.disable()
+
+        def look_up(batch: torch.Tensor) -> torch.Tensor:
+            embed = torch.nn.functional.embedding
+            return torch.cat(
+                [embed(i, t, sparse=True) for i, t in zip(batch, tables, strict=True)], 1
+            )
+
+    def step(call: int) -> None:
+        logits = layers(look_up(ids[call % BATCHES]))
+        torch.nn.functional.binary_cross_entropy_with_logits(
+            logits, labels[call % BATCHES]
+        ).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return step
+
+
+def pytorch_with_fbgemm(threads: int) -> Step:
+    return pytorch(threads, fbgemm=True)
+
+
+def training_session(threads: int, rows: int) -> Step:
+    """ORT's own training session, with its AdamW."""
+    import onnxruntime
+    from onnxruntime.training import api, artifacts
+
+    from ort_optim.training import generate_artifacts
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        generate_artifacts(
+            write_model(folder, rows),
+            loss="bce_with_logits",
+            optimizer=artifacts.OptimType.AdamW,
+            artifact_directory=folder,
+        )
+        state = api.CheckpointState.load_checkpoint(folder / "checkpoint")
+        module = api.Module(folder / "training_model.onnx", state, session_options=options)
+        optimizer = api.Optimizer(folder / "optimizer_model.onnx", module)
+    ids, labels = batches(rows)
+
+    def step(call: int) -> None:
+        module(*ids[call % BATCHES], labels[call % BATCHES])
+        optimizer.step()
+        module.lazy_reset_grad()
+
+    return step

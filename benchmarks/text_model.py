@@ -1,0 +1,60 @@
+"""MiniLM with a classifier, at batch 16 x 32 tokens, in ONNX and in PyTorch."""
+
+from __future__ import annotations
+
+import sys
+from pathlib import Path
+
+import numpy as np
+from harness import Step
+
+import ort_optim as oo
+
+CLASSES = 4
+
+random = np.random.default_rng(0)
+IDS = random.integers(1000, 30_000, (16, 32))
+INPUTS = {"input_ids": IDS, "attention_mask": np.ones_like(IDS), "token_type_ids": 0 * IDS}
+LABELS = random.integers(0, CLASSES, 16)
+
+
+def ours(threads: int) -> Step:
+    sys.path.append(str(Path(__file__).parents[1] / "examples"))
+    from minilm import classifier
+
+    rules = {"*word_embeddings*": oo.RowwiseAdagrad(lr=1e-5), "*": oo.AdamW(lr=1e-6)}
+    trainer = oo.Trainer(
+        classifier(CLASSES), rules, loss="cross_entropy", kernels="fused", threads=threads
+    )
+    return lambda _: trainer.step(INPUTS, LABELS)
+
+
+def pytorch(threads: int) -> Step:
+    """Eager, without dropout as the ONNX model is; sparse Adagrad and fused AdamW."""
+    import torch  # Imported here, so that our peak memory is measured without PyTorch.
+    import transformers
+
+    torch.set_num_threads(threads)
+    torch.sparse.check_sparse_tensor_invariants.disable()
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    name = "sentence-transformers/all-MiniLM-L6-v2"
+    encoder = transformers.AutoModel.from_pretrained(name, add_pooling_layer=False).eval()
+    head, words = torch.nn.Linear(384, CLASSES), encoder.embeddings.word_embeddings
+    words.sparse = True
+    others = [p for p in (*encoder.parameters(), *head.parameters()) if p is not words.weight]
+    optimizers = [
+        torch.optim.Adagrad([words.weight], lr=1e-5),
+        torch.optim.AdamW(others, lr=1e-6, fused=True),
+    ]
+    inputs = {key: torch.from_numpy(array) for key, array in INPUTS.items()}
+
+    def step(_: int) -> None:
+        mask = inputs["attention_mask"][..., None]
+        pooled = (encoder(**inputs).last_hidden_state * mask).sum(1) / mask.sum(1)
+        torch.nn.functional.cross_entropy(head(pooled), torch.from_numpy(LABELS)).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return step
