@@ -1,0 +1,50 @@
+# Shared by the other scripts: builds the wheel, and keeps virtual environments under .venv/.
+# ONNX Runtime's packages overwrite one another, so each has an environment of its own.
+
+set -euo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.."
+PYTHON="${PYTHON:-python3}"
+export PIP_DISABLE_PIP_VERSION_CHECK=1
+
+# environment NAME EXTRAS [PIP ARGUMENTS...]: .venv/NAME, with the current code installed.
+environment() {
+    local folder=".venv/$1" extras="$2" wheels=".venv/wheel-cuda-${ORT_OPTIM_CUDA:-auto}"
+    shift 2
+    [ -x "$folder/bin/pip" ] || "$PYTHON" -m venv "$folder"
+    if [ ! -e "$wheels/built" ] || [ -n "$(find ort_optim CMakeLists.txt pyproject.toml \
+        -type f ! -name '*.pyc' -newer "$wheels/built")" ]; then
+        echo "Building ort-optim and its kernels: a minute or two, and more with nvcc." >&2
+        rm -rf "$wheels"
+        "$folder/bin/pip" wheel --quiet --no-deps --wheel-dir "$wheels" .
+        touch "$wheels/built"
+    fi
+    echo "Installing into $folder" >&2
+    local wheel=("$wheels"/*.whl)
+    "$folder/bin/pip" install --quiet --no-compile "${wheel[0]}[$extras]" "$@"
+    "$folder/bin/pip" install --quiet --no-deps --force-reinstall "${wheel[0]}"
+}
+
+on_linux_x86() { [ "$(uname -sm)" = "Linux x86_64" ]; }
+
+# The newest ONNX Runtime, with the peers that tests and benchmarks compare against.
+newest_environment() {
+    environment newest cpu,examples -r requirements/test.txt -r requirements/newest.txt
+    if on_linux_x86; then
+        # It would otherwise bring a PyTorch of its own choosing.
+        .venv/newest/bin/pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0
+    fi
+}
+
+# Whether onnxruntime-training-cpu 1.19.2 has a wheel for this platform and Python. A failure to
+# reach the index is not taken for a no: the newest environment has just been installed from it.
+has_training_wheel() {
+    if ! .venv/newest/bin/pip install --quiet --dry-run --no-deps --only-binary :all: \
+        onnxruntime-training-cpu==1.19.2 >/dev/null 2>&1; then
+        echo "onnxruntime-training-cpu 1.19.2 has no wheel for this platform and Python:" \
+            "leaving out what needs it." >&2
+        return 1
+    fi
+}
+
+# ONNX Runtime 1.19.2, the oldest that is supported and the last with a training package.
+training_environment() { environment training training,examples -r requirements/test.txt; }
