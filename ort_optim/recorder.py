@@ -205,6 +205,11 @@ def size_of(shape: Tensor) -> Tensor:
     return shape.op("Concat", [1], axis=0).op("ReduceProd", keepdims=0)  # The 1 is for a scalar.
 
 
+def exactly(tensor: Tensor, shape: Tensor) -> Tensor:
+    """`tensor`, or a failed run if it has another shape, which later operators might broadcast."""
+    return tensor.op("Reshape", tensor.op("Shape").equals(shape).where(shape, -2), allowzero=1)
+
+
 def count_up_to(size: Tensor) -> Tensor:
     """0, 1, ..., `size` - 1, where `size` has one element."""
     return size.recorder.op("Range", 0, size.op("Reshape", []), 1)

@@ -136,6 +136,7 @@ def test_status_codes(engine):
         {"a.grad": np.ones(1, np.float32)},
         {"b.grad.values": np.ones((1, 2), np.float32)},
         {"b.grad.values": np.ones((2, 1), np.float32)},
+        {"b.grad.values": np.ones((4, 1), np.float32)},
         {"b.grad.weights": np.ones(1, np.float32)},
         {"b.sum": np.ones(2, np.float32)},
     ],
@@ -148,7 +149,7 @@ def test_sizes_that_symbolic_shapes_let_through_are_errors(wrong, engine):
     weights = {"a": np.ones(4, np.float32), "b": np.ones((3, 2), np.float32)}
     grads = {"a": np.ones(4), "b": oo.SparseGrad([0, 2], np.ones((2, 2)), weights=[1, 1])}
     assert Driver(model, weights, run).step(grads) == 0
-    with pytest.raises(Exception, match=r"has shape|cannot be reshaped|out of data bounds"):
+    with pytest.raises(Exception, match=r"has shape|Reshape|out of data bounds"):
         Driver(model, weights, lambda feeds: run(feeds | wrong)).step(grads)
 
 

@@ -16,6 +16,8 @@ from reference import Reference, summed_rows
 import ort_optim as oo
 from ort_optim import kernels
 
+pytestmark = pytest.mark.toolchain
+
 TARGETS = ["baseline", "avx2", "avx512", "neon", "cpu-sanitized", "cuda-stand-in", "gpu"]
 
 
@@ -147,6 +149,14 @@ def test_a_bfloat16_slow_copy(host):
         driver.step({"t": np.ones((5, 7))})
         reference.step(np.ones((5, 7)))
     np.testing.assert_allclose(driver.weights("t"), reference.weights, atol=0.03)
+
+
+def test_the_cuda_library_was_built_if_nvcc_is_here():
+    native_hosts.require("nvcc")
+    if os.environ.get("ORT_OPTIM_CUDA") == "0":
+        pytest.skip("ORT_OPTIM_CUDA=0")
+    assert kernels.load("cuda").variant == "cuda"
+    assert b"libcuda" not in oo.library_path().read_bytes()
 
 
 def test_the_widest_instruction_set_is_chosen():

@@ -37,6 +37,16 @@ def batch(seed, size=6):
     return {"ids": random.integers(0, 10, size)}, random.integers(0, 3, size)
 
 
+def exported(module, example, axes):
+    file = io.BytesIO()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        pytest.importorskip("torch").onnx.export(
+            module, example, file, input_names=list(axes), dynamic_axes=axes, dynamo=False
+        )
+    return onnx.load_from_string(file.getvalue())
+
+
 def run_model(path, feeds):
     return ort.InferenceSession(str(path), providers=["CPUExecutionProvider"]).run(None, feeds)[0]
 
@@ -56,22 +66,15 @@ def test_training_matches_pytorch(loss, backend):
             return self.head(self.hidden(self.table(history).mean(1) * self.table(item)).tanh())
 
     torch.manual_seed(0)
-    model, file = Model(), io.BytesIO()
+    model = Model()
     axes = {"history": {0: "batch", 1: "length"}, "item": {0: "batch"}}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        example = torch.zeros(2, 4, dtype=torch.int64), torch.zeros(2, dtype=torch.int64)
-        torch.onnx.export(
-            model, example, file, input_names=list(axes), dynamic_axes=axes, dynamo=False
-        )
+    proto = exported(model, (torch.zeros(2, 4).long(), torch.zeros(2).long()), axes)
     rules = {
         "table.*": oo.Adagrad(lr=0.1),
         "hidden.*": oo.AdamW(lr=0.01),
         "*": oo.SGD(lr=0.1, momentum=0.9),
     }
-    trainer = oo.Trainer(
-        onnx.load_from_string(file.getvalue()), rules, loss=loss, clip_norm=0.3, **backend
-    )
+    trainer = oo.Trainer(proto, rules, loss=loss, clip_norm=0.3, **backend)
     peers = [
         torch.optim.Adagrad(model.table.parameters(), lr=0.1),
         torch.optim.AdamW(model.hidden.parameters(), lr=0.01),
@@ -255,3 +258,25 @@ def test_batches_on_the_gpu_and_a_captured_step():
         inputs, target = batch(seed)
         loss = captured.step({"ids": cupy.asarray(inputs["ids"])}, cupy.asarray(target))
         assert loss == pytest.approx(on_cpu.step(inputs, target), rel=1e-4)
+
+
+@pytest.mark.cuda
+def test_a_transformer_trains_on_the_gpu_as_on_the_cpu():
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(16, 2, 32, 0.0, "gelu", batch_first=True)
+    model = exported(
+        torch.nn.Sequential(torch.nn.Embedding(50, 16), layer),
+        (torch.zeros(4, 7).long(),),
+        {"ids": {0: "batch"}},
+    )
+    trainers = [
+        oo.Trainer(model, oo.SGD(lr=0.1, momentum=0.9), loss="cross_entropy", device=device)
+        for device in ("cpu", "cuda")
+    ]
+    for size in (4, 9, 2, 9):
+        ids = np.random.default_rng(size).integers(0, 50, (size, 7))
+        on_cpu, on_gpu = (trainer.step({"ids": ids}, ids % 16) for trainer in trainers)
+        assert on_gpu == pytest.approx(on_cpu, rel=1e-4)
+    for name, weights in trainers[0].params.items():
+        np.testing.assert_allclose(trainers[1].params[name], weights, atol=1e-4)

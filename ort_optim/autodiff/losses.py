@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from ort_optim.autodiff import storage
 from ort_optim.autodiff.shapes import Dims
 from ort_optim.autodiff.tape import Tape
-from ort_optim.recorder import Tensor, value_info
+from ort_optim.recorder import Tensor, exactly, value_info
 
 IGNORE_INDEX = -100
 
@@ -79,9 +79,7 @@ def _target(tape: Tape, dims: Dims, dtype: type) -> tuple[Tensor, onnx.ValueInfo
     declared = value_info(target, [size if isinstance(size, int) else None for size in dims])
     tape.shapes.declare([declared])
     if any(isinstance(size, str) for size in dims):
-        expected = tape.vector(dims)
-        shape = target.op("Shape").equals(expected).where(expected, -2)
-        checked = target.op("Reshape", shape, allowzero=1)
+        checked = exactly(target, tape.vector(dims))
         tape.recorder.nodes[-1].name = "the target's shape must fit the prediction's"
         tape.follow()
         tape.shapes.assume(checked.name, dims)

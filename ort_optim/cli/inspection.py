@@ -12,9 +12,8 @@ from ort_optim.cli import reports
 from ort_optim.cli.outline import read_outline
 from ort_optim.graph import contract
 from ort_optim.runtime.checkpoint import read_summary
+from ort_optim.schedules.base import METADATA_KEY as _SCHEDULE_KEY
 from ort_optim.training import on_device
-
-_SCHEDULE_KEY = "ort_optim.schedule"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -16,7 +16,7 @@ from ort_optim.graph.coalesce import coalesce
 from ort_optim.graph.contract import STATUS_BASE, Cause
 from ort_optim.graph.functions import Functions
 from ort_optim.graph.params import Param
-from ort_optim.recorder import Tensor
+from ort_optim.recorder import Tensor, exactly
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def check_gradients(
     """Report on the (weights, dense gradient) of the parameters numbered from `first`."""
 
     def body(inputs: Mapping[str, Tensor]) -> list[Tensor]:
-        values = inputs["values0"].op("Reshape", inputs["weights0"].op("Shape"))
+        values = exactly(inputs["values0"], inputs["weights0"].op("Shape"))
         return [_report(values, inputs, options, {})]
 
     # The kernel takes them all in one node, which costs less. The portable body takes one.

@@ -14,7 +14,7 @@ import numpy as np
 from onnx import numpy_helper
 
 from ort_optim.graph.params import Param
-from ort_optim.recorder import Operand, Tensor, count_up_to, size_of
+from ort_optim.recorder import Operand, Tensor, count_up_to, exactly, size_of
 
 _END = 2**62
 _SCAN_BLOCK = 128
@@ -42,10 +42,6 @@ def coalesce(inputs: Mapping[str, Tensor], param: Param) -> Coalesced:
 
     def per_row(vector: Tensor) -> Tensor:
         return vector.op("Unsqueeze", row_axes) if row_axes else vector
-
-    def exactly(tensor: Tensor, shape: Tensor) -> Tensor:
-        """Fails on another size, which later operators might broadcast."""
-        return tensor.op("Reshape", shape, allowzero=1)
 
     n = indices.op("Shape")
     kept = (indices >= 0) & (indices < table_rows)

@@ -11,7 +11,7 @@ from ort_optim.graph.checks import StepOptions
 from ort_optim.graph.functions import Functions
 from ort_optim.graph.params import Param
 from ort_optim.graph.rounding import random_key, round_stochastically
-from ort_optim.recorder import Tensor, count_up_to, size_of
+from ort_optim.recorder import Tensor, count_up_to, exactly, size_of
 from ort_optim.rules import Rule, State, Step
 
 WEIGHTS = "weights"
@@ -97,7 +97,7 @@ class _Body:
         return list((tensors | write(tensors, due)).values())
 
     def _dense(self, tensors: State, due: Tensor | None) -> State:
-        g = self.inputs["grad"].op("Reshape", tensors[WEIGHTS].op("Shape"))
+        g = exactly(self.inputs["grad"], tensors[WEIGHTS].op("Shape"))
         swept = {} if due is None else self._sweep(tensors, None)
         changed = swept | self._update(tensors | swept, g, None)
         # `Where` has no kernels for 16-bit floats on the CPU.

@@ -6,6 +6,7 @@ import ctypes
 import functools
 from dataclasses import dataclass
 from importlib import metadata
+from itertools import islice
 from pathlib import Path
 
 OPERATORS = frozenset(
@@ -48,7 +49,7 @@ def library_path(device: str = "cpu") -> Path:
 
 def _folders() -> list[Path]:
     # In a checkout or an editable install, the built files are not beside this one.
-    installed = metadata.distributions(name="ort-optim")
+    installed = islice(metadata.distributions(name="ort-optim"), 1)
     return [
         Path(__file__).parent,
         *(Path(str(package.locate_file("ort_optim/kernels"))) for package in installed),

@@ -18,6 +18,8 @@ from ort_optim.arguments import FLOAT32_MAX, integer, number
 from ort_optim.recorder import Recorder, make_model, value_info
 from ort_optim.schedules.arithmetic import Number, at_least, at_most
 
+METADATA_KEY = "ort_optim.schedule"  # In an exported graph, the schedule's config.
+
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule(ABC):
@@ -67,7 +69,7 @@ class Schedule(ABC):
                 outputs.append(value_info(output, []))
         inputs = [value_info(step, [])]
         model = make_model(helper.make_graph(recorder.nodes, type(self).__name__, inputs, outputs))
-        helper.set_model_props(model, {"ort_optim.schedule": json.dumps(self.to_config())})
+        helper.set_model_props(model, {METADATA_KEY: json.dumps(self.to_config())})
         return model
 
     @abstractmethod

@@ -55,7 +55,9 @@ struct ort_optim::ort::KernelContext {
 static std::map<std::string, const CustomOp*> operators;
 static std::map<std::string, Value> values;
 
-static const Value& described(const TypeAndShape* info) { return *reinterpret_cast<const Value*>(info); }
+static const Value& described(const TypeAndShape* info) {
+  return *reinterpret_cast<const Value*>(info);
+}
 
 namespace entry {
 // Any error ends the run.
@@ -66,16 +68,27 @@ Status* CreateStatus(int, const char* message) {
 const char* GetErrorMessage(const Status*) { abort(); }
 void ReleaseStatus(Status*) {}
 Status* CreateCustomOpDomain(const char*, Domain** domain) { return *domain = nullptr, nullptr; }
-Status* CustomOpDomain_Add(Domain*, const CustomOp* op) { return operators[op->name(op)] = op, nullptr; }
+Status* CustomOpDomain_Add(Domain*, const CustomOp* op) {
+  return operators[op->name(op)] = op, nullptr;
+}
 Status* AddCustomOpDomain(SessionOptions*, Domain*) { return nullptr; }
 
-Status* GetTensorMutableData(const Value* value, void** data) { return *data = value->data, nullptr; }
-Status* GetTensorTypeAndShape(const Value* value, TypeAndShape** info) { return *info = (TypeAndShape*)value, nullptr; }
+Status* GetTensorMutableData(const Value* value, void** data) {
+  return *data = value->data, nullptr;
+}
+Status* GetTensorTypeAndShape(const Value* value, TypeAndShape** info) {
+  return *info = (TypeAndShape*)value, nullptr;
+}
 void ReleaseTensorTypeAndShapeInfo(TypeAndShape*) {}
-Status* GetTensorElementType(const TypeAndShape* info, int* type) { return *type = described(info).type, nullptr; }
-Status* GetDimensionsCount(const TypeAndShape* info, size_t* rank) { return *rank = described(info).shape.size(), nullptr; }
+Status* GetTensorElementType(const TypeAndShape* info, int* type) {
+  return *type = described(info).type, nullptr;
+}
+Status* GetDimensionsCount(const TypeAndShape* info, size_t* rank) {
+  return *rank = described(info).shape.size(), nullptr;
+}
 Status* GetDimensions(const TypeAndShape* info, int64_t* sizes, size_t rank) {
-  return std::copy(described(info).shape.begin(), described(info).shape.begin() + rank, sizes), nullptr;
+  return std::copy(described(info).shape.begin(), described(info).shape.begin() + rank, sizes),
+         nullptr;
 }
 
 Status* KernelInfoGetAttribute_float(const KernelInfo* info, const char* name, float* value) {
@@ -84,7 +97,8 @@ Status* KernelInfoGetAttribute_float(const KernelInfo* info, const char* name, f
 Status* KernelInfoGetAttribute_int64(const KernelInfo* info, const char* name, int64_t* value) {
   return *value = std::stoll(info->at(name)), nullptr;
 }
-Status* KernelInfoGetAttribute_string(const KernelInfo* info, const char* name, char* value, size_t*) {
+Status* KernelInfoGetAttribute_string(const KernelInfo* info, const char* name, char* value,
+                                      size_t*) {
   return strcpy(value, info->at(name).c_str()), nullptr;
 }
 
@@ -94,7 +108,8 @@ Status* KernelContext_GetInputCount(const KernelContext* context, size_t* count)
 Status* KernelContext_GetInput(const KernelContext* context, size_t i, const Value** value) {
   return *value = context->inputs.at(i), nullptr;
 }
-Status* KernelContext_GetOutput(KernelContext* context, size_t i, const int64_t* sizes, size_t rank, Value** value) {
+Status* KernelContext_GetOutput(KernelContext* context, size_t i, const int64_t* sizes, size_t rank,
+                                Value** value) {
   Value& output = *(*value = context->outputs.at(i));
   if (output.data) return nullptr;
   output.shape.assign(sizes, sizes + rank);
@@ -105,8 +120,11 @@ Status* KernelContext_GetOutput(KernelContext* context, size_t i, const int64_t*
   transfer(output.data, std::string(output.bytes, '\xff').data(), output.bytes);
   return nullptr;
 }
-Status* KernelContext_GetGPUComputeStream(const KernelContext*, void** result) { return *result = stream, nullptr; }
-Status* KernelContext_ParallelFor(const KernelContext*, void (*body)(void*, size_t), size_t total, size_t, void* data) {
+Status* KernelContext_GetGPUComputeStream(const KernelContext*, void** result) {
+  return *result = stream, nullptr;
+}
+Status* KernelContext_ParallelFor(const KernelContext*, void (*body)(void*, size_t), size_t total,
+                                  size_t, void* data) {
   while (total) body(data, --total);
   return nullptr;
 }
@@ -147,12 +165,14 @@ int main(int, char** arguments) {
 #endif
   static Api api;
 #define INSTALL(position, name, Result, ...) \
-  api.entries[position] = reinterpret_cast<Api::Entry>(static_cast<Result (*)(__VA_ARGS__)>(entry::name));
+  api.entries[position] =                    \
+      reinterpret_cast<Api::Entry>(static_cast<Result (*)(__VA_ARGS__)>(entry::name));
   ORT_OPTIM_API(INSTALL)
   void* library = dlopen(arguments[1], RTLD_NOW);
   if (!library) entry::CreateStatus(0, dlerror());
   const ApiBase base{[](uint32_t) -> const Api* { return &api; }, nullptr};
-  reinterpret_cast<Status* (*)(void*, const ApiBase*)>(dlsym(library, "RegisterCustomOps"))(nullptr, &base);
+  reinterpret_cast<Status* (*)(void*, const ApiBase*)>(dlsym(library, "RegisterCustomOps"))(nullptr,
+                                                                                            &base);
 
   for (std::string command; std::cin >> command;) {
     if (command == "node") {

@@ -72,7 +72,9 @@ void launch(void (*kernel)(Parameters...), int64_t blocks, void*, Arguments... a
 }
 
 inline void clear(void* target, size_t bytes, void*) { memset(target, 0, bytes); }
-inline void copy(void* target, const void* source, size_t bytes, void*) { memcpy(target, source, bytes); }
+inline void copy(void* target, const void* source, size_t bytes, void*) {
+  memcpy(target, source, bytes);
+}
 inline void prefetch_line(const void*) {}
 inline float half_to_float(uint16_t bits) { return std::bit_cast<_Float16>(bits); }
 inline uint16_t float_to_half(float x) { return std::bit_cast<uint16_t>(static_cast<_Float16>(x)); }
@@ -86,7 +88,8 @@ void stable_sort(void* scratch, size_t& bytes, const Key* keys, Key* sorted_keys
   std::vector<int> order(size);
   std::iota(order.begin(), order.end(), 0);
   std::ranges::stable_sort(order, {}, [&](int i) { return keys[i] & mask; });
-  for (int i = 0; i < size; ++i) sorted_keys[i] = keys[order[i]], sorted_values[i] = values[order[i]];
+  for (int i = 0; i < size; ++i)
+    sorted_keys[i] = keys[order[i]], sorted_values[i] = values[order[i]];
 }
 
 inline void running_sum(void* scratch, size_t& bytes, uint32_t* values, int size, void*) {

@@ -95,7 +95,8 @@ ort::Domain* create_domain(const ort::Api& api) {
   check(api, api.CreateCustomOpDomain("ort_optim", &domain));
   for (const auto& [name, factory] : kOperators) {
     for (int variant = 1; variant <= kVariants; ++variant) {
-      registrations.emplace_back(variant > 1 ? name + ("_" + std::to_string(variant)) : name, factory);
+      registrations.emplace_back(variant > 1 ? name + ("_" + std::to_string(variant)) : name,
+                                 factory);
       check(api, api.CustomOpDomain_Add(domain, &registrations.back()));
     }
   }

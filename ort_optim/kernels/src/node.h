@@ -175,8 +175,8 @@ class Node {
   // An output has the type that the graph declares for it, so that is checked too.
   void* output(Type type, const Shape& shape) {
     ort::Value* value = nullptr;
-    check(api_, api_.KernelContext_GetOutput(context_, next_output_++, +shape.sizes, shape.rank,
-                                             &value));
+    check(api_,
+          api_.KernelContext_GetOutput(context_, next_output_++, +shape.sizes, shape.rank, &value));
     if (run_before_) return data_of(value);
     ort::TypeAndShape* info;
     check(api_, api_.GetTensorTypeAndShape(value, &info));

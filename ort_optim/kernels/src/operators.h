@@ -70,7 +70,8 @@ class CoalesceGradient : public Reporter {
   explicit CoalesceGradient(const Attributes& attributes)
       : Reporter(attributes), weighted_(attributes.flag("weighted")) {
     task_.gradient = Gradient(attributes.choice("gradient", {"sparse", "pooled", "rows"}));
-    task_.mean = attributes.choice("pooling", {"sum", "mean"}) && task_.gradient == Gradient::kPooled;
+    task_.mean =
+        attributes.choice("pooling", {"sum", "mean"}) && task_.gradient == Gradient::kPooled;
     task_.padded = attributes.flag("padded");
     task_.padding_idx = attributes.integer("padding_idx");
     if (weighted_ && (task_.mean || task_.gradient == Gradient::kRows)) {
@@ -225,7 +226,8 @@ class Update : public Operator {
     const Queue queue = node.queue();
     for (size_t i = 0; i <= slots_.size(); ++i) {
       void* target = node.output(tensors[i].type, tensors[i].shape);
-      if (target != tensors[i].data) backend::copy(target, tensors[i].data, tensors[i].bytes(), queue);
+      if (target != tensors[i].data)
+        backend::copy(target, tensors[i].data, tensors[i].bytes(), queue);
       (i ? task.state[i - 1] : task.weights) = target;
     }
     backend::run(task, queue);

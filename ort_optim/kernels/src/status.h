@@ -8,7 +8,17 @@
 
 namespace ort_optim {
 
-enum Cause : int { kNone, kStep, kLossScale, kIndex, kOffsets, kRate, kNonfinite, kOverflow, kNorm };
+enum Cause : int {
+  kNone,
+  kStep,
+  kLossScale,
+  kIndex,
+  kOffsets,
+  kRate,
+  kNonfinite,
+  kOverflow,
+  kNorm
+};
 constexpr int64_t kStatusBase = 100;
 
 // Of two causes, the one to report.

@@ -106,7 +106,9 @@ struct UpdateTask {
   int64_t capacity;
 };
 
-inline bool is_rowwise(Rule rule) { return rule == Rule::kRowwiseAdagrad || rule == Rule::kEnsemble; }
+inline bool is_rowwise(Rule rule) {
+  return rule == Rule::kRowwiseAdagrad || rule == Rule::kEnsemble;
+}
 
 inline bool sweeps(const UpdateTask& task) {
   return task.rule == Rule::kEnsemble && task.options.mode == Mode::kTable;

@@ -124,7 +124,8 @@ class Coalescer {
       if (task_.mean) {
         const auto length = std::count_if(task_.indices + begin, task_.indices + end,
                                           [&](int64_t index) { return !is_padding(task_, index); });
-        std::fill(factors_ + begin, factors_ + end, 1 / static_cast<float>(std::max<int64_t>(length, 1)));
+        std::fill(factors_ + begin, factors_ + end,
+                  1 / static_cast<float>(std::max<int64_t>(length, 1)));
       }
     }
     return true;
@@ -177,7 +178,9 @@ const bool kOnGpu = false;
 
 const char* variant() { return maths ? maths->name : nullptr; }
 
-size_t workspace_bytes(const CheckTask& task) { return ceil_div(task.size, kGrain) * sizeof(Finding); }
+size_t workspace_bytes(const CheckTask& task) {
+  return ceil_div(task.size, kGrain) * sizeof(Finding);
+}
 
 size_t workspace_bytes(const CoalesceTask& task) {
   Workspace measure(nullptr);

@@ -38,7 +38,10 @@ template <bool kIndirect>
 class RowAdder {
  public:
   RowAdder(const CoalesceTask& task, const Runs& runs, int64_t last_entry)
-      : runs_(runs), values_(task.values), width_(task.width), last_entry_(last_entry),
+      : runs_(runs),
+        values_(task.values),
+        width_(task.width),
+        last_entry_(last_entry),
         ahead_(lookahead(width_)) {}
 
   void add(int64_t begin, int64_t end, float* sum) const {
@@ -90,7 +93,8 @@ class RowAdder {
 };
 
 template <bool kIndirect>
-ORT_OPTIM_LOOP void add_runs(const CoalesceTask& task, const Runs& runs, int64_t begin, int64_t end) {
+ORT_OPTIM_LOOP void add_runs(const CoalesceTask& task, const Runs& runs, int64_t begin,
+                             int64_t end) {
   const RowAdder<kIndirect> adder(task, runs, runs.starts[end] - 1);
   float* sum = task.summed + begin * task.width;
   for (int64_t i = begin, width = task.width; i < end; ++i, sum += width) {
@@ -123,7 +127,9 @@ template <class Chosen>
 ORT_OPTIM_LOOP void apply_to_elements(const UpdateTask& task, int64_t begin, int64_t end) {
   const Chosen rule(task);
   const float* grad = task.rows ? nullptr : task.grad;
-  const auto span = [&](int64_t first, int64_t width) { return Span{0, first, width, grad ? grad + first : nullptr}; };
+  const auto span = [&](int64_t first, int64_t width) {
+    return Span{0, first, width, grad ? grad + first : nullptr};
+  };
   // The hardware's prefetcher stops at every page.
   constexpr int64_t kStride = 64, kAhead = 256;
   for (int64_t first = begin; first < end; first += kStride) {
@@ -162,9 +168,8 @@ void update(const UpdateTask& task, int64_t begin, int64_t end) {
 }
 
 void sweep(const UpdateTask& task, int64_t begin, int64_t end) {
-  with_types<Sweep>(task, [&](auto tag) {
-    apply_to_elements<typename decltype(tag)::type>(task, begin, end);
-  });
+  with_types<Sweep>(
+      task, [&](auto tag) { apply_to_elements<typename decltype(tag)::type>(task, begin, end); });
 }
 
 }  // namespace

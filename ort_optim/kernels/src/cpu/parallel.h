@@ -10,7 +10,9 @@ namespace ort_optim::cpu {
 // Calls `body(piece, begin, end)` for [0, total) in pieces of `grain`.
 template <class Body>
 void in_pieces(const Queue& queue, int64_t total, int64_t grain, Body body) {
-  auto run = [&](int64_t piece) { body(piece, piece * grain, std::min(total, (piece + 1) * grain)); };
+  auto run = [&](int64_t piece) {
+    body(piece, piece * grain, std::min(total, (piece + 1) * grain));
+  };
   if (total <= grain) {
     if (total) run(0);
     return;

@@ -45,7 +45,8 @@ void run(const CheckTask& task, void* workspace, const Queue& queue) {
     const int64_t packs = task.size / Lanes<At>::kColumns;
     cuda::launch(examine_values<At>, blocks, queue.stream, task, packs, findings);
   });
-  if (blocks > 1) cuda::launch(finish_report, 1, queue.stream, reporting, findings, blocks, nullptr);
+  if (blocks > 1)
+    cuda::launch(finish_report, 1, queue.stream, reporting, findings, blocks, nullptr);
 }
 
 void run(const CoalesceTask& task, void* workspace, const Queue& queue) {
@@ -56,7 +57,8 @@ void run(const CoalesceTask& task, void* workspace, const Queue& queue) {
 void run(const GateTask& task, const Queue& queue) {
   PairBatch batch{};
   do {
-    batch.count = static_cast<int>(std::min<int64_t>(PairBatch::kSize, task.pair_count - batch.first));
+    batch.count =
+        static_cast<int>(std::min<int64_t>(PairBatch::kSize, task.pair_count - batch.first));
     std::copy_n(task.pairs + batch.first, batch.count, batch.pairs);
     cuda::launch(judge, 1, queue.stream, task, batch);
     batch.first += batch.count;

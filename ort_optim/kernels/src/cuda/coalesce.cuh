@@ -17,9 +17,9 @@ constexpr int kLogFan = 4, kFan = 1 << kLogFan, kMostLevels = 5;
 // A sparse gradient's entries, ordered by row and then by position.
 struct Runs {
   const uint32_t* positions;
-  const uint32_t* run_of;  // By entry: the number of its run, from 1.
-  const uint32_t* starts;  // Touched row `i` has the entries from starts[i] up to starts[i + 1].
-  const uint32_t* bags;    // By position. Null unless pooled.
+  const uint32_t* run_of;   // By entry: the number of its run, from 1.
+  const uint32_t* starts;   // Touched row `i` has the entries from starts[i] up to starts[i + 1].
+  const uint32_t* bags;     // By position. Null unless pooled.
   const uint32_t* lengths;  // By bag. Null unless the pooling is mean.
   int levels;
   float* partial;  // Level 1's sums, then level 2's, ...: level `l` has entries >> l * kLogFan.
@@ -30,11 +30,14 @@ struct Runs {
     return partial + before * task.width;
   }
 
-  ORT_OPTIM_INLINE uint32_t source(uint32_t position) const { return bags ? bags[position] : position; }
+  ORT_OPTIM_INLINE uint32_t source(uint32_t position) const {
+    return bags ? bags[position] : position;
+  }
 
   // The sum of items [begin, end) of a level; at level 0 those are the entries.
   template <class At>
-  ORT_OPTIM_INLINE auto add(const CoalesceTask& task, At at, int l, uint32_t begin, uint32_t end) const {
+  ORT_OPTIM_INLINE auto add(const CoalesceTask& task, At at, int l, uint32_t begin,
+                            uint32_t end) const {
     decltype(at.load(task.values)) sum{};
     if (l) {
       const float* sums = level(task, l);
@@ -91,7 +94,8 @@ __global__ void mark_runs(const Key* keys, int64_t size, uint32_t* marks) {
 }
 
 template <class Key>
-__global__ void list_runs(CoalesceTask task, const Key* keys, const uint32_t* run_of, uint32_t* starts) {
+__global__ void list_runs(CoalesceTask task, const Key* keys, const uint32_t* run_of,
+                          uint32_t* starts) {
   for (int64_t i = thread_number(); i <= task.entries; i += thread_count()) {
     if (i && keys[i] == keys[i - 1]) continue;
     const int64_t run = run_of[i] - 1, row = static_cast<int64_t>(keys[i]);
@@ -136,7 +140,8 @@ ORT_OPTIM_INLINE auto add_run(const CoalesceTask& task, const Runs& runs, At at,
 }
 
 template <class At>
-__global__ void ORT_OPTIM_MANY_WARPS add_runs(CoalesceTask task, Runs runs, int log_lanes, Finding* findings) {
+__global__ void ORT_OPTIM_MANY_WARPS add_runs(CoalesceTask task, Runs runs, int log_lanes,
+                                              Finding* findings) {
   const Lanes<At> team(log_lanes);
   const float scale = 1 / *task.reporting.loss_scale;
   const int64_t count = *task.count;
@@ -144,7 +149,8 @@ __global__ void ORT_OPTIM_MANY_WARPS add_runs(CoalesceTask task, Runs runs, int 
   for (int64_t i = team.number(); i < count; i += team.count()) {
     const uint32_t begin = runs.starts[i], end = runs.starts[i + 1];
     const bool listed = task.gradient == Gradient::kRows;
-    const float* first = task.values + (listed ? task.rows[i] : runs.source(runs.positions[begin])) * task.width;
+    const float* first =
+        task.values + (listed ? task.rows[i] : runs.source(runs.positions[begin])) * task.width;
     // Most rows occur once.
     const bool copy = listed || (end - begin == 1 && !runs.lengths && !task.index_weights);
     team.each(task.width, [&](At at) {
@@ -204,7 +210,8 @@ class Coalescer {
       using At = decltype(at);
       for (int level = 1; level <= levels_; ++level) {
         const int64_t items = task_.entries >> level * kLogFan;
-        launch(add_level<At>, blocks_for(items << log_lanes), stream, task_, runs, level, log_lanes);
+        launch(add_level<At>, blocks_for(items << log_lanes), stream, task_, runs, level,
+               log_lanes);
       }
       const int64_t row_blocks = blocks_for(std::min(task_.entries, task_.table_rows) << log_lanes);
       launch(add_runs<At>, row_blocks, stream, task_, runs, log_lanes, findings_);

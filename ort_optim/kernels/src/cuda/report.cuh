@@ -98,7 +98,8 @@ __global__ void judge(GateTask task, PairBatch batch) {
   } else {
     verdict.begin(task);
   }
-  for (int i = 0; i < batch.count; ++i) verdict.take(task, batch.first + i, values[i][0], values[i][1]);
+  for (int i = 0; i < batch.count; ++i)
+    verdict.take(task, batch.first + i, values[i][0], values[i][1]);
   if (batch.first + batch.count == task.pair_count) return verdict.finish(task);
   *task.status = verdict.status;
   *task.scale = verdict.squares;

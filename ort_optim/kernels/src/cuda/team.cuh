@@ -25,15 +25,15 @@ ORT_OPTIM_INLINE Floats floats(Each each) {
   return {{each(0), each(1), each(2), each(3)}};
 }
 
-#define ORT_OPTIM_ARITHMETIC(op)                              \
-  ORT_OPTIM_INLINE Floats operator op(Floats a, Floats b) {   \
-    return floats([&](int i) { return a.v[i] op b.v[i]; });   \
-  }                                                           \
-  ORT_OPTIM_INLINE Floats operator op(Floats a, float b) {    \
-    return floats([&](int i) { return a.v[i] op b; });        \
-  }                                                           \
-  ORT_OPTIM_INLINE Floats operator op(float a, Floats b) {    \
-    return floats([&](int i) { return a op b.v[i]; });        \
+#define ORT_OPTIM_ARITHMETIC(op)                            \
+  ORT_OPTIM_INLINE Floats operator op(Floats a, Floats b) { \
+    return floats([&](int i) { return a.v[i] op b.v[i]; }); \
+  }                                                         \
+  ORT_OPTIM_INLINE Floats operator op(Floats a, float b) {  \
+    return floats([&](int i) { return a.v[i] op b; });      \
+  }                                                         \
+  ORT_OPTIM_INLINE Floats operator op(float a, Floats b) {  \
+    return floats([&](int i) { return a op b.v[i]; });      \
   }
 ORT_OPTIM_ARITHMETIC(+)
 ORT_OPTIM_ARITHMETIC(-)

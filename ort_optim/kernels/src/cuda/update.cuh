@@ -58,7 +58,8 @@ void launch_on_elements(const UpdateTask& task, bool sweep, void* stream) {
     using At = decltype(at);
     const int64_t packs = task.table_rows * task.width / Lanes<At>::kColumns;
     // Most steps do not sweep, and a small grid is quicker to dismiss.
-    const int64_t blocks = blocks_for(packs, sweep ? cuda::kMostBlocks / 8 + 1 : cuda::kMostBlocks * 8);
+    const int64_t blocks =
+        blocks_for(packs, sweep ? cuda::kMostBlocks / 8 + 1 : cuda::kMostBlocks * 8);
     cuda::launch(update_elements<Chosen, At>, blocks, stream, task, packs, sweep);
   });
 }
@@ -67,7 +68,8 @@ template <class Chosen>
 void launch_on_rows(const UpdateTask& task, void* stream) {
   with_update_team(task, task.width, [&](auto at, int log_lanes) {
     const int64_t rows = task.rows ? task.capacity : task.table_rows;
-    cuda::launch(update_rows<Chosen, decltype(at)>, blocks_for(rows << log_lanes), stream, task, log_lanes);
+    cuda::launch(update_rows<Chosen, decltype(at)>, blocks_for(rows << log_lanes), stream, task,
+                 log_lanes);
   });
 }
 

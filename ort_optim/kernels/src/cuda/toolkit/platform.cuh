@@ -30,7 +30,8 @@ inline void check(cudaError_t error) {
 
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), int64_t blocks, void* stream, Arguments... arguments) {
-  kernel<<<static_cast<unsigned>(blocks), kBlock, 0, static_cast<cudaStream_t>(stream)>>>(arguments...);
+  kernel<<<static_cast<unsigned>(blocks), kBlock, 0, static_cast<cudaStream_t>(stream)>>>(
+      arguments...);
   check(cudaGetLastError());
 }
 
@@ -39,14 +40,16 @@ inline void clear(void* target, size_t bytes, void* stream) {
 }
 
 inline void copy(void* target, const void* source, size_t bytes, void* stream) {
-  check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)));
+  check(
+      cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, static_cast<cudaStream_t>(stream)));
 }
 
 // These two follow CUB: with null `scratch` they only set `bytes`.
 
 template <class Key>
 void stable_sort(void* scratch, size_t& bytes, const Key* keys, Key* sorted_keys,
-                 const uint32_t* values, uint32_t* sorted_values, int size, int bits, void* stream) {
+                 const uint32_t* values, uint32_t* sorted_values, int size, int bits,
+                 void* stream) {
   check(cub::DeviceRadixSort::SortPairs(scratch, bytes, keys, sorted_keys, values, sorted_values,
                                         size, 0, bits, static_cast<cudaStream_t>(stream)));
 }
