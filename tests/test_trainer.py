@@ -220,6 +220,22 @@ def test_a_models_own_loss_and_names_that_the_graph_also_uses():
         trainer.step({"step": [1], "status": [5]}, [1])
 
 
+def test_an_input_that_ort_reads_on_the_host_is_fresh_at_every_step(backend):
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 17]>
+        g (float[4] x, int64[1] count) => (float loss) <float[1] weight = {1}> {
+            start = Constant <value_ints = [0]> ()
+            first = Slice (x, start, count)
+            scaled = Mul (first, weight)
+            loss = ReduceSum <keepdims = 0> (scaled)
+        }
+    """)
+    trainer = oo.Trainer(model, oo.SGD(lr=0), loss="loss", **backend)
+    for count, total in [(1, 1), (4, 15), (2, 3)]:
+        inputs = {"x": [1, 2, 4, 8], "count": [count]}
+        assert trainer.step(inputs) == trainer.predict(inputs) == total
+
+
 def test_the_exported_step_is_portable_and_trains_the_same(tmp_path):
     safetensors = pytest.importorskip("safetensors.numpy")
     rule, path = oo.RowwiseAdagrad(lr=0.3), tmp_path / "step.onnx"

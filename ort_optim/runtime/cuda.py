@@ -160,6 +160,11 @@ class Cuda(Device):
                 self._memory("a parameter", array)
         self._catch_up()
 
+    def synchronize(self) -> None:
+        with self._context:
+            self._catch_up()
+            driver.call("cuStreamSynchronize", self.stream)
+
     def _catch_up(self) -> None:
         """Make this stream wait for those that may be writing the arrays seen since last time."""
         with self._context:

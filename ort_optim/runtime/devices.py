@@ -51,6 +51,9 @@ class Device(ABC):
     def wait_for(self, buffers: Iterable[Buffer]) -> None:  # noqa: B027
         """Order what follows after the work that other libraries have queued on `buffers`."""
 
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait until every array seen so far, and every copy, is complete."""
+
 
 class Cpu(Device):
     kind = "cpu"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -93,6 +93,20 @@ class Program:
         if feed.pointer != buffer.pointer or feed.shape != buffer.shape:
             self.bind_input(name, buffer)
             feed.pointer, feed.shape = buffer.pointer, buffer.shape
+
+    def feed_batch(self, arrays: Mapping[str, np.ndarray | Buffer]) -> None:
+        """Give the inputs of a user's model.
+
+        On a GPU, ORT may want one of those on the host, and copies it when it is bound. So each
+        is bound again, once its data is there.
+        """
+        for name, array in arrays.items():
+            self.feed(name, array)
+        if self._device.kind != "cpu" and not self._fixed:
+            self._device.synchronize()
+            for name, array in arrays.items():
+                pointer = self._feeds[name].pointer
+                self.bind_input(name, self._device.wrap(pointer, array.shape, array.dtype, None))
 
     def _staging(self, feed: _Feed, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
         if feed.staged is None or feed.staged.shape != shape:

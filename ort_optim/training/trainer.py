@@ -100,8 +100,7 @@ class Trainer(Stepper):
             )
             if labels is not None:
                 feeds[bound.contract["training"]["target"]] = labels
-            for name, array in feeds.items():
-                bound.program.feed(name, array)
+            bound.program.feed_batch(feeds)
             with explaining(self._tables):
                 return self._run(bound, {})[1]
 
@@ -126,8 +125,7 @@ class Trainer(Stepper):
             feeds, weights = data.conform(inputs), self._fixed | self._current(slow)
             for name in weight_names:
                 program.bind_input(name, weights[name])
-            for name, array in feeds.items():
-                program.feed(name, array)
+            program.feed_batch(feeds)
             try:
                 with self._device.active(), explaining(self._tables):
                     self._device.wait_for(self._written)
