@@ -9,6 +9,7 @@ from cases import RULES, normal, snapshot
 from conftest import why_no_gpu
 
 import ort_optim as oo
+from ort_optim.runtime import ort
 
 ROWS = np.ones((2, 3), np.float32)
 
@@ -41,6 +42,7 @@ STRUCTURAL = [
     (oo.SparseGrad([[0], [1]], ROWS, pooling="mean", weights=[1, 1]), ValueError, "sum pooling"),
     (oo.SparseGrad([0, 1], ROWS, weights=[1]), ValueError, "per-index weights"),
     (oo.SparseGrad([0, 1], ROWS, padding_idx=4), ValueError, "padding_idx"),
+    (oo.SparseGrad([0], [[10**30, 1, 1]]), ValueError, "out of range"),
     (oo.SparseGrad([0, 1, 2], ROWS), ValueError, r"shape \(2, 3\)"),
     (oo.SparseGrad([0, 1], ROWS.T), ValueError, "shape"),
     (oo.SparseGrad([0.0, 1.0], ROWS), TypeError, "integers"),
@@ -215,6 +217,15 @@ def test_cuda_never_falls_back_to_the_cpu():
         pytest.skip("CUDA works here")
     with pytest.raises(RuntimeError, match=r"onnxruntime-gpu|NVIDIA's driver|cuInit"):
         oo.Optimizer({"w": ROWS.copy()}, oo.Adagrad(), device="cuda")
+
+
+@pytest.mark.filterwarnings("ignore:Specified provider")
+def test_a_provider_that_does_not_start_is_an_error():
+    if not why_no_gpu():
+        pytest.skip("CUDA works here")
+    model = oo.build_graph({"w": oo.Param((2,))}, oo.Adagrad())
+    with pytest.raises(RuntimeError, match="could not start its CUDAExecutionProvider"):
+        ort.open_session(model, ("CUDAExecutionProvider", {}), None, 1)
 
 
 def test_graphs_build_without_onnxruntime_and_steps_say_what_to_install():

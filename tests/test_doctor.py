@@ -6,6 +6,7 @@ from reference import Reference
 import ort_optim as oo
 from ort_optim.cli import doctor, main
 from ort_optim.rules import RULES
+from ort_optim.runtime import selfcheck
 from ort_optim.runtime.placement import data_nodes_on_cpu
 
 
@@ -43,3 +44,16 @@ def test_a_missing_gpu_is_a_fault(capsys):
 def test_data_nodes_on_the_cpu_are_seen():
     assert {"TopK", "ScatterND"} <= data_nodes_on_cpu(oo.Adagrad(), "cpu", "portable")
     assert {"CoalesceGradient", "Adagrad"} <= data_nodes_on_cpu(oo.Adagrad(), "cpu", "fused")
+
+
+def test_the_check_before_fused_cuda_kernels_are_trusted(monkeypatch):
+    assert selfcheck.compare_kernels("cpu") is None
+    honest = selfcheck._weights_after_two_steps
+
+    def spoiled(device, kernels):
+        weights = honest(device, kernels)
+        weights["ensemble"][3, 5] += 0.01 * (kernels == "fused")
+        return weights
+
+    monkeypatch.setattr(selfcheck, "_weights_after_two_steps", spoiled)
+    assert "EnsembleRowwiseAdagrad kernel gave wrong numbers" in selfcheck.compare_kernels("cpu")

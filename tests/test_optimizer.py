@@ -186,7 +186,7 @@ ORDINARY = {
     "strided": lambda: oo.SparseGrad(np.array([0, 4, 1, 4])[::-1], np.asfortranarray(VALUES)),
     "read-only": lambda: oo.SparseGrad([4, 1, 4, 0], np.broadcast_to(VALUES, (4, 3))),
     "bags of one length": lambda: oo.SparseGrad(
-        [[4, -1], [1, 1], [-1, 4], [0, -1]], VALUES, pooling="mean", padding_idx=np.int32(-1)
+        [[4, -1], [1, 1], [-1, 4], [0, -1]], VALUES, pooling="mean", padding_idx=np.array(-1)
     ),
     "dense": lambda: np.array([[9, 10, 11], [3, 4, 5], [0] * 3, [0] * 3, [6, 8, 10]], order="F"),
 }

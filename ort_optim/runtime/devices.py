@@ -141,7 +141,8 @@ def converted(what: str, data: Any, dtype: np.dtype) -> np.ndarray:
             raise ValueError(f"{what} is not a rectangular array: {error}") from None
     if array.size:  # An empty list has no type of its own.
         if array.dtype == object and all(isinstance(item, int) for item in array.flat):
-            raise IndexError(f"{what} holds {max(array.flat, key=abs)}, which is out of range")
+            fault = IndexError if dtype.kind in "iu" else ValueError
+            raise fault(f"{what} holds {max(array.flat, key=abs)}, which is out of range")
         check_convertible(what, array.dtype, dtype)
         if dtype.kind == "i" and not np.can_cast(array.dtype, dtype):
             limits = np.iinfo(dtype)

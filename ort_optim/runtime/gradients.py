@@ -10,6 +10,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from ort_optim import arguments
 from ort_optim.graph.params import GradientKind, Param
 from ort_optim.runtime.buffers import Buffer
 from ort_optim.runtime.devices import Device
@@ -132,12 +133,14 @@ def _param(
 ) -> Param:
     try:
         pooling = "sum" if pooling is None else pooling
+        if padding_idx is not None and type(padding_idx) is not int:  # A tensor is no cache key.
+            padding_idx = arguments.integer("padding_idx", padding_idx, at_least=-1)
         return _cached_param(weights.shape, weights.dtype, kind, pooling, weighted, padding_idx)
     except (TypeError, ValueError) as error:
         raise type(error)(f"the gradient of {name!r}: {error}") from None
 
 
-@functools.lru_cache(maxsize=1024, typed=True)
+@functools.lru_cache(maxsize=1024)
 def _cached_param(
     shape: tuple[int, ...],
     dtype: np.dtype,
