@@ -76,12 +76,9 @@ class Optimizer(Stepper):
                     frozenset([(name, g.signature(self._capture)) for name, g in indexed.items()]),
                 )
             bound = self._bound(key, lambda fused: self._graph(dense, indexed, fused))
-            feed, inputs = bound.program.feed, bound.gradient_inputs
-            for name, array in dense.items():
-                feed(inputs[name]["values"], array)
+            bound.program.feed(bound.value_inputs, dense)
             for name, gradient in indexed.items():
-                for role, array in gradient.arrays.items():
-                    feed(inputs[name][role], array)
+                bound.program.feed(bound.gradient_inputs[name], gradient.arrays)
             return self._run(bound, indexed)[0]
 
     def _graph(

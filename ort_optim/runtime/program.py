@@ -65,15 +65,20 @@ class Program:
         kind = element_type(dtype) if dtype.kind == "V" else dtype
         return self._device.kind, self._device.index, kind, buffer.shape, buffer.pointer
 
-    def feed(self, name: str, value: np.ndarray | Buffer) -> None:
-        """Give an input for the next run, in the way that costs least.
+    def feed(self, names: Mapping[str, str], values: Mapping[str, np.ndarray | Buffer]) -> None:
+        """Give `values[key]` to the input `names[key]` for the next run, at the least cost.
 
         An array is bound where it lies. A small one is copied to memory that is bound already,
         unless it comes twice in a row, as a buffer that the caller fills again and again does.
         """
-        feed = self._feeds[name]
-        if feed.last() is value and feed.direct and feed.shape == value.shape:
-            return  # The weak reference has kept NumPy from moving its data.
+        feeds = self._feeds
+        for key, value in values.items():
+            feed = feeds[names[key]]
+            # While there is a weak reference to an array, NumPy will not move its data.
+            if not (feed.last() is value and feed.direct and feed.shape == value.shape):
+                self._place(names[key], feed, value)
+
+    def _place(self, name: str, feed: _Feed, value: np.ndarray | Buffer) -> None:
         self._borrowed.append(value)
         buffer: Buffer | None
         if isinstance(value, Buffer):
@@ -100,8 +105,7 @@ class Program:
         On a GPU, ORT may want one of those on the host, and copies it when it is bound. So each
         is bound again, once its data is there.
         """
-        for name, array in arrays.items():
-            self.feed(name, array)
+        self.feed({name: name for name in arrays}, arrays)
         if self._device.kind != "cpu" and not self._fixed:
             self._device.synchronize()
             for name, array in arrays.items():

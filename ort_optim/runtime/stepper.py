@@ -41,7 +41,8 @@ class BoundStep:
 
     program: Program
     contract: dict[str, Any]
-    gradient_inputs: dict[str, dict[str, str]]
+    gradient_inputs: dict[str, dict[str, str]]  # By parameter, then by role.
+    value_inputs: dict[str, str]  # By parameter, for the role "values".
     thread: threading.local = field(default_factory=threading.local)
 
 
@@ -234,7 +235,8 @@ class Stepper:
         self._bind_more(program, contract)
 
         inputs = {entry["name"]: entry["gradient"]["inputs"] for entry in contract["parameters"]}
-        bound = self._steps[key] = BoundStep(program, contract, inputs)
+        values = {name: roles["values"] for name, roles in inputs.items() if roles}
+        bound = self._steps[key] = BoundStep(program, contract, inputs, values)
         if len(self._steps) > SESSIONS_KEPT:
             self._steps.popitem(last=False)
         return bound
