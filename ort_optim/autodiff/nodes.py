@@ -8,6 +8,10 @@ from typing import Any
 import onnx
 from onnx import helper
 
+from ort_optim.dependencies import defined as defined
+from ort_optim.dependencies import prune as prune
+from ort_optim.dependencies import reads as reads
+from ort_optim.dependencies import subgraphs as subgraphs
 from ort_optim.recorder import Recorder
 
 
@@ -30,42 +34,11 @@ def attributes(node: onnx.NodeProto) -> dict[str, Any]:
     }
 
 
-def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
-    return [item.g for item in node.attribute if item.type == onnx.AttributeProto.GRAPH]
-
-
-def defined(graph: onnx.GraphProto) -> list[str]:
-    """The names that `graph` itself gives a value."""
-    names = [value.name for value in graph.input] + [value.name for value in graph.initializer]
-    return names + [name for node in graph.node for name in node.output if name]
-
-
 def every_name(graph: onnx.GraphProto) -> Iterator[str]:
     yield from defined(graph)
     for node in graph.node:
         for subgraph in subgraphs(node):
             yield from every_name(subgraph)
-
-
-def reads(node: onnx.NodeProto) -> list[str]:
-    """The node's inputs, then whatever its subgraphs capture from outside."""
-    names = [name for name in node.input if name]
-    for graph in subgraphs(node):
-        local = set(defined(graph))
-        used = [name for inner in graph.node for name in reads(inner)]
-        used += [output.name for output in graph.output]
-        names += [name for name in used if name not in local]
-    return names
-
-
-def prune(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
-    """The nodes that `outputs` depend on, in their order."""
-    needed, kept = set(outputs), []
-    for node in reversed(nodes):
-        if not needed.isdisjoint(node.output):
-            needed.update(reads(node))
-            kept.append(node)
-    return kept[::-1]
 
 
 def renamed(

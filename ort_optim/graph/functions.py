@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from ort_optim.dependencies import prune
 from ort_optim.graph.contract import DOMAIN
 from ort_optim.recorder import OPSET, Recorder, Tensor
 
@@ -83,18 +84,13 @@ def _function(
         recorder.node("Constant", [], [formal[attribute]]).attribute.add(
             name="value_int", ref_attr_name=attribute, type=onnx.AttributeProto.INT
         )
-    results = recorder.own(body(formal))
-    needed, nodes = {result.name for result in results}, []
-    for node in reversed(recorder.nodes):  # Leave out what no result depends on.
-        if needed.intersection(node.output):
-            needed.update(node.input)
-            nodes.append(node)
+    results = [result.name for result in recorder.own(body(formal))]
     return helper.make_function(
         DOMAIN,
         name,
         list(inputs),
-        [result.name for result in results],
-        nodes[::-1],
+        results,
+        prune(recorder.nodes, results),
         [helper.make_opsetid("", OPSET)],
         attributes=[*attributes, *linked],
     )
