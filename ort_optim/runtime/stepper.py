@@ -83,18 +83,13 @@ class Stepper:
         self._groups = assign_groups(self._shapes, rules)
         self._library = choose_library(kernels, self._device, self._groups)
         self._state = create_state(self._weights, self._groups, self._device, state or {})
-        self._extents = Extents(
-            self._weights
-            | {
-                f"state {slot} of {name}": buffer
-                for name, slots in self._state.items()
-                for slot, buffer in slots.items()
-            }
-        )
-        self._written = [
-            *self._weights.values(),
-            *(buffer for slots in self._state.values() for buffer in slots.values()),
-        ]
+        state_buffers = {
+            f"state {slot} of {name}": buffer
+            for name, slots in self._state.items()
+            for slot, buffer in slots.items()
+        }
+        self._extents = Extents(self._weights | state_buffers)
+        self._written = [*self._weights.values(), *state_buffers.values()]
         self._rates = Rates(self._groups)
         self._scalars = Scalars(self._device, len(self._groups))
         self._steps: OrderedDict[Hashable, BoundStep] = OrderedDict()
