@@ -1,6 +1,8 @@
 """The table of rules and gradient kinds that every path is tested on, and shared assertions."""
 
 import numpy as np
+import onnx
+from onnx import numpy_helper
 
 import ort_optim as oo
 
@@ -79,3 +81,26 @@ def snapshot(optimizer):
     for name, slots in optimizer.state.items():
         arrays |= {(name, slot): np.asarray(array).tobytes() for slot, array in slots.items()}
     return optimizer.step_count, arrays
+
+
+TOWER = """
+<ir_version: 8, opset_import: ["" : 17]>
+tower (int64[batch] ids) => (float[batch, 3] scores) {
+    rows = Gather (table, ids)
+    wide = Cast <to = 1> (rows)
+    scores = MatMul (wide, head)
+}
+"""
+
+
+def tower(dtype=np.float32):
+    random = np.random.default_rng(0)
+    model = onnx.parser.parse_model(TOWER)
+    weights = {"table": normal(random, 10, 4).astype(dtype), "head": normal(random, 4, 3)}
+    model.graph.initializer.extend(numpy_helper.from_array(a, name) for name, a in weights.items())
+    return model, weights
+
+
+def batch(seed, size=6):
+    random = np.random.default_rng(seed)
+    return {"ids": random.integers(0, 10, size)}, random.integers(0, 3, size)

@@ -1,6 +1,7 @@
 import functools
 
 import pytest
+import stand_in_gpu
 from hypothesis import settings
 
 from ort_optim.runtime.selection import open_device
@@ -23,14 +24,24 @@ def pytest_runtest_setup(item):
         pytest.skip(why_no_gpu())
 
 
+@pytest.fixture
+def stand_in(monkeypatch):
+    """The driver of a stand-in for a GPU, to which `device="cuda"` then leads."""
+    yield from stand_in_gpu.install(monkeypatch)
+
+
 def _path(device, kernels):
     marks = [pytest.mark.cuda] if device == "cuda" else []
-    return pytest.param(
-        {"device": device, "kernels": kernels}, id=f"{device}-{kernels}", marks=marks
-    )
+    return pytest.param((device, kernels), id=f"{device}-{kernels}", marks=marks)
 
 
-@pytest.fixture(params=[_path(d, k) for d in ("cpu", "cuda") for k in ("fused", "portable")])
+_PATHS = [_path(d, k) for d in ("cpu", "cuda") for k in ("fused", "portable")]
+
+
+@pytest.fixture(params=[*_PATHS, _path("stand_in", "fused")])
 def backend(request):
-    """`device=` and `kernels=` for each of the four ways to run a step."""
-    return request.param
+    """`device=` and `kernels=` for each way to run a step."""
+    device, kernels = request.param
+    if device == "stand_in":
+        request.getfixturevalue("stand_in")
+    return {"device": "cpu" if device == "cpu" else "cuda", "kernels": kernels}

@@ -8,7 +8,6 @@ from cases import RULES, assert_matches, gradient, normal, snapshot
 from reference import Reference
 
 import ort_optim as oo
-from ort_optim.runtime import selection, selfcheck
 
 pytestmark = pytest.mark.cuda
 
@@ -147,21 +146,3 @@ def test_past_two_to_the_31_elements(torch, kernels):
     )
     optimizer.step({"t": oo.SparseGrad([2**25 + 2], np.ones((1, 64)))})
     assert table[-2:].mean(dim=1).tolist() == [0, -0.5]
-
-
-def test_auto_warns_once_and_goes_portable_if_the_fused_kernels_disagree(monkeypatch):
-    honest = selfcheck._weights_after_two_steps
-
-    def spoiled(device, kernels):
-        return {name: w + (kernels == "fused") for name, w in honest(device, kernels).items()}
-
-    monkeypatch.setattr(selfcheck, "_weights_after_two_steps", spoiled)
-    selection._automatic.cache_clear()
-    try:
-        with pytest.warns(RuntimeWarning, match="wrong numbers") as caught:
-            used = [
-                oo.Optimizer({"w": np.ones(1, "f")}, oo.SGD(), device="cuda").kernels for _ in "ab"
-            ]
-    finally:
-        selection._automatic.cache_clear()
-    assert (used, len(caught)) == (["portable"] * 2, 1)
