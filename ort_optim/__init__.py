@@ -15,7 +15,7 @@ from ort_optim.schedules import (
     WarmupLR,
     schedule_from_config,
 )
-from ort_optim.training.trainer import Trainer
+from ort_optim.trainer.trainer import Trainer
 
 __version__ = "0.1.0"
 

@@ -1,4 +1,4 @@
-"""Build the kernels in ways that ONNX Runtime cannot load, and run them on native/host.cpp."""
+"""Build the kernels in ways that ONNX Runtime cannot load, and run them on host.cpp."""
 
 import os
 import shutil
@@ -11,9 +11,9 @@ import pytest
 from contracts import contract_of, updated_tensors
 
 import ort_optim as oo
-from ort_optim.recorder import element_type
+from ort_optim.ir.recorder import element_type
 
-NATIVE = Path(__file__).parent / "native"
+NATIVE = Path(__file__).parent / "kernels" / "native"
 SOURCES = Path(__file__).parents[1] / "ort_optim" / "kernels" / "src"
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 CPU = ["-DORT_OPTIM_ISA=baseline", SOURCES / "cpu/backend.cpp", SOURCES / "cpu/maths.cpp"]

@@ -16,7 +16,8 @@ import numpy as np
 import onnxruntime
 
 from ort_optim import kernels
-from ort_optim.runtime import cuda, cuda_driver, selection
+from ort_optim.devices import cuda, cuda_driver
+from ort_optim.runtime import selection
 
 PROVIDER = "CUDAExecutionProvider"
 CARDS, LARGEST_ALLOCATION = 2, 1 << 32

@@ -13,12 +13,14 @@ import onnx
 from onnx import helper
 
 from ort_optim import arguments
-from ort_optim.autodiff import losses, nodes, storage
+from ort_optim.autodiff import losses
+from ort_optim.autodiff.derivatives import DERIVATIVES, STOPS
 from ort_optim.autodiff.forward import Forward
-from ort_optim.autodiff.parameters import listing
-from ort_optim.autodiff.rules import RULES, STOPS
 from ort_optim.autodiff.tape import Node, Rows, Tape, Unsupported
-from ort_optim.recorder import Recorder, Tensor
+from ort_optim.ir import edges, nodes
+from ort_optim.ir.recorder import Recorder, Tensor
+from ort_optim.model import storage
+from ort_optim.model.parameters import listing
 
 _KEEPS_ROWS = ("Identity", "Cast")  # A table is still a table behind these.
 
@@ -87,7 +89,7 @@ def differentiate(
         )
 
     tensors = [t for g in gradients.values() for t in _tensors(g)]
-    body = nodes.prune(tape.recorder.nodes, [value.name, *(tensor.name for tensor in tensors)])
+    body = edges.prune(tape.recorder.nodes, [value.name, *(tensor.name for tensor in tensors)])
     for item in graph.input:
         recorder.tensor(item.name, np.float32)
     names = {} if scale is None else {factor.name: scale.name}
@@ -101,7 +103,7 @@ def differentiate(
     def moved(tensor: Tensor) -> Tensor:
         return recorder.tensor(names.get(tensor.name, tensor.name), tensor.dtype)
 
-    read = {name for node in body for name in nodes.reads(node)} | gradients.keys()
+    read = {name for node in body for name in edges.reads(node)} | gradients.keys()
     used = [item for item in graph.input if item.name in read]
     return Gradients(
         moved(value),
@@ -148,7 +150,7 @@ class _Sweep:
         self.sources = {name: frozenset([name]) for name in trainable}
         tables = set(trainable)
         for node in tape.forward:
-            found = [self.sources[name] for name in nodes.reads(node) if name in self.sources]
+            found = [self.sources[name] for name in edges.reads(node) if name in self.sources]
             if found and nodes.operator(node) not in STOPS:
                 outputs = [name for name in node.output if name and self._is_smooth(node, name)]
                 self.sources.update(dict.fromkeys(outputs, frozenset().union(*found)))
@@ -181,13 +183,13 @@ class _Sweep:
         if op_type in _KEEPS_ROWS:
             self.parts[node.input[0]] += self.parts.pop(node.output[0])
             return
-        if op_type not in RULES:
+        if op_type not in DERIVATIVES:
             raise Unsupported("it has no gradient rule")
         outputs = node.output if op_type == "Split" else node.output[:1]
         if any(name in self.parts for name in node.output[len(outputs) :]):
             raise Unsupported("only its first output has a gradient rule")
         upstream = [self._dense(name) for name in outputs]
-        results = RULES[op_type](Node(self.tape, node, self.tables), *upstream)
+        results = DERIVATIVES[op_type](Node(self.tape, node, self.tables), *upstream)
         gradients = results if isinstance(results, Sequence) else [results]
         for name, gradient in zip(node.input, gradients, strict=False):
             if gradient is not None and name in self.sources:

@@ -10,9 +10,11 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ort_optim.autodiff import nodes, parameters, storage
-from ort_optim.autodiff.lowering import lower
-from ort_optim.recorder import make_model
+from ort_optim.autodiff.derivatives import DERIVATIVES, STOPS
+from ort_optim.ir import edges
+from ort_optim.ir.recorder import make_model
+from ort_optim.model import parameters, storage
+from ort_optim.model.lowering import lower
 
 _LARGEST_CONSTANT = 1024  # In elements. A larger one is passed in, as a frozen weight is.
 
@@ -86,7 +88,8 @@ def prepare(
     inputs = [*data, *(storage.declare(*item) for item in weights.items())]
     tensors = [*graph.initializer, *(storage.to_proto(*item) for item in constants.items())]
 
-    body = nodes.prune(lower(skeleton, inputs, tensors), [value.name for value in graph.output])
+    body = lower(skeleton, inputs, tensors, {*DERIVATIVES, *STOPS})
+    body = edges.prune(body, [value.name for value in graph.output])
     opaque = {name for node in body if node.domain for name in node.output}
     lowered = make_model(
         helper.make_graph(

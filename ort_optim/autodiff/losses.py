@@ -8,10 +8,10 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
-from ort_optim.autodiff import storage
-from ort_optim.autodiff.shapes import Dims
 from ort_optim.autodiff.tape import Tape
-from ort_optim.recorder import Tensor, exactly, value_info
+from ort_optim.ir.recorder import Tensor, exactly, value_info
+from ort_optim.model import storage
+from ort_optim.model.shapes import Dims
 
 IGNORE_INDEX = -100
 

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ort_optim.autodiff import nodes, storage
-from ort_optim.autodiff.shapes import Dims, Shapes, Size
-from ort_optim.recorder import Operand, Recorder, Tensor
+from ort_optim.ir import edges, nodes
+from ort_optim.ir.recorder import Operand, Recorder, Tensor
+from ort_optim.model import storage
+from ort_optim.model.shapes import Dims, Shapes, Size
 
 # Operators whose derivative can be infinite where their own value is fine.
 _STEEP = frozenset({"Sqrt", "Pow", "Log", "Div", "Reciprocal", "ReduceLogSum"})
@@ -35,7 +36,7 @@ class Tape:
 
     def __init__(self, graph: onnx.GraphProto, outputs: Iterable[str]) -> None:
         self.recorder = Recorder(nodes.every_name(graph))
-        self.recorder.nodes.extend(nodes.prune(graph.node, outputs))
+        self.recorder.nodes.extend(edges.prune(graph.node, outputs))
         self.shapes = Shapes(graph.input, [*graph.value_info, *graph.output])
         self.forward: list[onnx.NodeProto] = []
         self.writers: dict[str, onnx.NodeProto] = {}
@@ -49,7 +50,7 @@ class Tape:
             self.forward.append(node)
             self.shapes.add(node)
             self.writers.update(dict.fromkeys(node.output, node))
-            for name in nodes.reads(node):
+            for name in edges.reads(node):
                 self.readers[name].append(node)
 
     def tensor(self, name: str) -> Tensor:

@@ -10,11 +10,11 @@ import numpy as np
 import onnx
 
 from ort_optim import __version__, kernels
+from ort_optim.devices.cuda import Cuda
+from ort_optim.devices.ort import onnxruntime
 from ort_optim.rules import SGD, Adagrad, AdamW, EnsembleRowwiseAdagrad, RowwiseAdagrad, Rule
-from ort_optim.runtime.cuda import Cuda
 from ort_optim.runtime.gradients import SparseGrad
 from ort_optim.runtime.optimizer import Optimizer
-from ort_optim.runtime.ort import onnxruntime
 from ort_optim.runtime.placement import data_nodes_on_cpu
 from ort_optim.runtime.selection import open_device
 

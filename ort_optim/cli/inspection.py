@@ -8,10 +8,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ort_optim.checkpoint.files import read_summary
 from ort_optim.cli import reports
 from ort_optim.cli.outline import read_outline
 from ort_optim.graph import contract
-from ort_optim.runtime.checkpoint import read_summary
 from ort_optim.schedules.base import METADATA_KEY as _SCHEDULE_KEY
 from ort_optim.training import on_device
 

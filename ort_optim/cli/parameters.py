@@ -9,11 +9,11 @@ from fnmatch import fnmatchcase
 import numpy as np
 import onnx
 
-from ort_optim.autodiff import parameters, storage
 from ort_optim.cli.settings import Settings
 from ort_optim.cli.syntax import parse_parameter
 from ort_optim.graph.groups import listed
 from ort_optim.graph.params import WEIGHT_TYPES, Param
+from ort_optim.model import parameters, storage
 
 
 def from_model(outline: onnx.ModelProto, settings: Settings) -> dict[str, Param]:

@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from ort_optim.autodiff.storage import DTYPES
-from ort_optim.recorder import Shape
-from ort_optim.runtime.checkpoint import Summary
+from ort_optim.checkpoint.files import Summary
+from ort_optim.ir.recorder import Shape
+from ort_optim.model.storage import DTYPES
 from ort_optim.training import packing
 
 

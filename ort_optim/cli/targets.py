@@ -12,15 +12,15 @@ from typing import Any
 
 import onnx
 
+from ort_optim.atomic import replacing
 from ort_optim.cli import parameters
 from ort_optim.cli.outline import read_outline
 from ort_optim.cli.settings import Settings, read_settings
 from ort_optim.config import read_json
 from ort_optim.graph.build import build_graph
-from ort_optim.runtime.checkpoint_atomic import replacing
 from ort_optim.schedules import schedule_from_config
+from ort_optim.trainer.step_graph import export_train_step
 from ort_optim.training import generate_artifacts
-from ort_optim.training.train_step import export_train_step
 
 _ARTIFACTS = ("training_model.onnx", "eval_model.onnx", "optimizer_model.onnx", "checkpoint")
 _STDERR = 2

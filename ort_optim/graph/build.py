@@ -19,7 +19,7 @@ from ort_optim.graph.functions import Functions
 from ort_optim.graph.groups import Group, Rules, assign_groups
 from ort_optim.graph.params import Param
 from ort_optim.graph.update import WEIGHTS, update
-from ort_optim.recorder import Recorder, Shape, Tensor, make_model, value_info
+from ort_optim.ir.recorder import Recorder, Shape, Tensor, make_model, value_info
 
 
 def build_graph(

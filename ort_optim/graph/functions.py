@@ -10,9 +10,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ort_optim.dependencies import prune
 from ort_optim.graph.contract import DOMAIN
-from ort_optim.recorder import OPSET, Recorder, Tensor
+from ort_optim.ir.edges import prune
+from ort_optim.ir.recorder import OPSET, Recorder, Tensor
 
 # A function has one body a model, so the second variant of `Adagrad` is called `Adagrad_2`.
 # The native libraries register this many names for each operator.

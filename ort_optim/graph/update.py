@@ -11,7 +11,7 @@ from ort_optim.graph.checks import StepOptions
 from ort_optim.graph.functions import Functions
 from ort_optim.graph.params import Param
 from ort_optim.graph.rounding import random_key, round_stochastically
-from ort_optim.recorder import Tensor, count_up_to, exactly, size_of
+from ort_optim.ir.recorder import Tensor, count_up_to, exactly, size_of
 from ort_optim.rules import Rule, State, Step
 
 WEIGHTS = "weights"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from ort_optim import arguments
-from ort_optim.recorder import Tensor
+from ort_optim.ir.recorder import Tensor
 from ort_optim.rules.base import SMALLEST_EPS, Rule, Slot, State, Step
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ort_optim import arguments
-from ort_optim.recorder import Tensor
+from ort_optim.ir.recorder import Tensor
 from ort_optim.rules.base import SMALLEST_EPS, Rate, Rule, Slot, State, Step
 
 

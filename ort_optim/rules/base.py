@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal, TypeAlias
 
 from ort_optim import arguments
-from ort_optim.recorder import Tensor
+from ort_optim.ir.recorder import Tensor
 
 Rate: TypeAlias = float | Callable[[int], float]
 State: TypeAlias = dict[str, Tensor]

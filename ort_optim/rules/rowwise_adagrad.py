@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar, Literal
 
 from ort_optim import arguments
-from ort_optim.recorder import Tensor
+from ort_optim.ir.recorder import Tensor
 from ort_optim.rules.base import SMALLEST_EPS, Rule, Slot, State, Step
 
 

@@ -11,9 +11,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from ort_optim import arguments
+from ort_optim.devices.base import Device
+from ort_optim.devices.buffers import Buffer
 from ort_optim.graph.params import GradientKind, Param
-from ort_optim.runtime.buffers import Buffer
-from ort_optim.runtime.devices import Device
 
 FLOAT32, INT64 = np.dtype(np.float32), np.dtype(np.int64)
 

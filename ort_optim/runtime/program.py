@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from ort_optim.recorder import element_type
-from ort_optim.runtime.buffers import Buffer
-from ort_optim.runtime.devices import Device
+from ort_optim.devices.base import Device
+from ort_optim.devices.buffers import Buffer
+from ort_optim.ir.recorder import element_type
 
 # Copying this much into a buffer that is already bound costs less than binding the original.
 STAGED_BYTES = 1 << 15

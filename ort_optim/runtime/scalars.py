@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ort_optim.runtime.buffers import Buffer, HostBuffer
-from ort_optim.runtime.devices import Device
+from ort_optim.devices.base import Device
+from ort_optim.devices.buffers import Buffer, HostBuffer
 
 NOT_RUN = -1
 

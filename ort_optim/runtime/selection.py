@@ -8,10 +8,10 @@ import warnings
 from collections.abc import Sequence
 
 from ort_optim import arguments, kernels
+from ort_optim.devices.base import Cpu, Device
+from ort_optim.devices.cuda import Cuda
+from ort_optim.devices.ort import onnxruntime
 from ort_optim.graph.groups import Group
-from ort_optim.runtime.cuda import Cuda
-from ort_optim.runtime.devices import Cpu, Device
-from ort_optim.runtime.ort import onnxruntime
 
 
 def open_device(name: object) -> Device:

@@ -14,15 +14,17 @@ from typing import Any
 import onnx
 
 from ort_optim import arguments
+from ort_optim.checkpoint import files as checkpoint
+from ort_optim.checkpoint.contents import Contents, Progress
+from ort_optim.devices import ort
+from ort_optim.devices.base import Device
+from ort_optim.devices.buffers import Buffer
 from ort_optim.graph.checks import StepOptions
 from ort_optim.graph.contract import STATUS_BASE, Cause, read_contract
 from ort_optim.graph.groups import Rules, assign_groups
 from ort_optim.kernels import OPERATORS
 from ort_optim.rules import Rate
-from ort_optim.runtime import checkpoint, faults, ort
-from ort_optim.runtime.buffers import Buffer
-from ort_optim.runtime.checkpoint_contents import Contents, Progress
-from ort_optim.runtime.devices import Device
+from ort_optim.runtime import faults
 from ort_optim.runtime.gradients import IndexedGradient
 from ort_optim.runtime.program import Program
 from ort_optim.runtime.rates import Rates

@@ -10,12 +10,12 @@ from typing import Any
 
 import numpy as np
 
+from ort_optim.devices import ort
+from ort_optim.devices.base import Device
+from ort_optim.devices.buffers import Buffer
 from ort_optim.graph.groups import Group, listed
 from ort_optim.graph.params import WEIGHT_TYPES
 from ort_optim.rules import Slot
-from ort_optim.runtime import ort
-from ort_optim.runtime.buffers import Buffer
-from ort_optim.runtime.devices import Device
 
 
 def adopt_weights(params: Mapping[str, Any], device: Device) -> dict[str, Buffer]:

@@ -14,9 +14,9 @@ import numpy as np
 import onnx
 
 from ort_optim import arguments
-from ort_optim.autodiff.storage import Source
+from ort_optim.devices.ort import onnxruntime
 from ort_optim.graph.groups import Rules, listed
-from ort_optim.runtime.ort import onnxruntime
+from ort_optim.model.storage import Source
 from ort_optim.training.base_model import loadable, read_base_model
 from ort_optim.training.on_device import optimizer_model, tagging_model
 from ort_optim.training.package import training_module

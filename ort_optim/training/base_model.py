@@ -9,9 +9,10 @@ import numpy as np
 import onnx
 from onnx import version_converter
 
-from ort_optim.autodiff import nodes, parameters, storage
 from ort_optim.graph.groups import listed
-from ort_optim.recorder import IR_VERSION, Recorder
+from ort_optim.ir import edges, nodes
+from ort_optim.ir.recorder import IR_VERSION, Recorder
+from ort_optim.model import parameters, storage
 
 NEWEST_OPSET = 21  # Of ONNX Runtime 1.19.2, the last with a training package.
 
@@ -33,7 +34,7 @@ def read_base_model(
     if requires_grad is None:
         parameters.untie(model, arrays)
     frozen = _initializers("frozen_params", frozen_params or (), arrays)
-    used = {name for node in model.graph.node for name in nodes.reads(node)}
+    used = {name for node in model.graph.node for name in edges.reads(node)}
     if requires_grad is None:
         chosen = (parameters.find(model, arrays) & used) - frozen
     else:

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 
 from ort_optim.graph.update import row_squares
-from ort_optim.recorder import Tensor
+from ort_optim.ir.recorder import Tensor
 from ort_optim.rules import Rule, State, Step
 from ort_optim.training.assignment import StockGraph
 from ort_optim.training.packing import MOMENTS, Packing, Place, places

@@ -8,12 +8,12 @@ from typing import Any, NoReturn
 import numpy as np
 from onnx import helper
 
+from ort_optim.devices.base import Device, converted
+from ort_optim.devices.buffers import Buffer
+from ort_optim.devices.ort import onnxruntime
 from ort_optim.graph.groups import Rules, listed
 from ort_optim.runtime import optimizer
-from ort_optim.runtime.buffers import Buffer
-from ort_optim.runtime.devices import Device, converted
 from ort_optim.runtime.gradients import FLOAT32, INT64, RowsGrad
-from ort_optim.runtime.ort import onnxruntime
 from ort_optim.runtime.selection import open_device
 from ort_optim.training.package import training_module
 

@@ -1,7 +1,7 @@
 // The part of ONNX Runtime's C API that the operators use.
 //
 // No ORT wheel ships headers. The API is an append-only table of function pointers, so each entry
-// is named here by its position; tests/test_native.py checks them against ORT's own header.
+// is named here by its position; tests/kernels/test_native.py checks them against ORT's own header.
 #pragma once
 
 #include <cstddef>

@@ -1,4 +1,4 @@
-// All that the kernels take from the CUDA toolkit. tests/native/platform.cuh stands in for this
+// All that the kernels take from the CUDA toolkit. tests/kernels/native/platform.cuh stands in for this
 // file, so that the rest of their source also runs on a CPU.
 #pragma once
 

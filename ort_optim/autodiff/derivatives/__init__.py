@@ -1,0 +1,13 @@
+"""One gradient rule for each operator, in a module for each family."""
+
+from ort_optim.autodiff.derivatives import (  # noqa: F401 - Importing a family registers its rules.
+    activations,
+    arithmetic,
+    indexing,
+    layout,
+    normalization,
+    products,
+    reductions,
+)
+from ort_optim.autodiff.derivatives.registry import DERIVATIVES as DERIVATIVES
+from ort_optim.autodiff.derivatives.registry import STOPS as STOPS

@@ -1,0 +1,86 @@
+"""Operators that read or write at indices. Only Gather on the rows of a weight is sparse."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ort_optim.autodiff.derivatives.layout import pad_to_input
+from ort_optim.autodiff.derivatives.registry import derivative
+from ort_optim.autodiff.tape import Node, Rows, Unsupported
+from ort_optim.ir.recorder import Tensor
+
+
+def _from_zero(indices: Tensor, size: Tensor) -> Tensor:
+    """Count negative indices from the front. One that is out of range stays out of range."""
+    return indices + (indices < 0).cast(np.int64) * size
+
+
+@derivative("Gather")
+def gather(node: Node, g: Tensor) -> Tensor | Rows:
+    dims, axis = node.dims(), node.axis(0)
+    indices = node.input(1).cast(np.int64).op("Reshape", [-1])
+    indices = _from_zero(indices, node.tape.vector([dims[axis]]))
+    if node.tape.shapes.rank(node.proto.input[1]) == 1:
+        values = g
+    elif any(isinstance(size, str) for size in dims[:axis] + dims[axis + 1 :]):
+        before, after = node.tape.vector(dims[:axis]), node.tape.vector(dims[axis + 1 :])
+        values = g.op(
+            "Reshape", before.op("Concat", indices.op("Shape"), after, axis=0), allowzero=1
+        )
+    else:
+        values = node.tape.reshape(g, [*dims[:axis], -1, *dims[axis + 1 :]])
+    if node.reads_table and axis == 0:
+        return Rows(indices, values)
+    if node.tape.shapes.dims(node.proto.input[1]) in ((), (1,)):
+        return pad_to_input(node, values, indices * np.eye(len(dims), dtype=np.int64)[axis])
+    return node.tape.scatter_add(node.zeros(), indices, values, axis, len(dims))
+
+
+@derivative("GatherElements")
+def gather_elements(node: Node, g: Tensor) -> Tensor:
+    axis = node.attributes.get("axis", 0)
+    return node.zeros().op("ScatterElements", node.input(1), g, axis=axis, reduction="add")
+
+
+@derivative("TopK")
+def top_k(node: Node, g: Tensor) -> Tensor:
+    indices = node.tape.tensor(node.proto.output[1])
+    return node.zeros().op("ScatterElements", indices, g, axis=node.attributes.get("axis", -1))
+
+
+@derivative("GatherND")
+def gather_nd(node: Node, g: Tensor) -> Tensor | Rows:
+    """Merge the indexed axes into one, which makes this a Gather of rows."""
+    tape, dims, index_dims = node.tape, node.dims(), node.dims(1)
+    batch, depth = node.attributes.get("batch_dims", 0), index_dims[-1]
+    if not isinstance(depth, int):
+        raise Unsupported("the last axis of its indices has no fixed size")
+
+    def size(axis: int) -> Tensor:
+        return tape.vector([dims[axis]]).op("Squeeze")
+
+    rows = node.recorder.constant(0, np.int64)
+    for axis in range(batch):
+        trailing = [1] * (len(index_dims) - 2 - axis)
+        rows = rows * size(axis) + node.op("Range", 0, size(axis), 1).op("Reshape", [-1, *trailing])
+    for position, axis in enumerate(range(batch, batch + depth)):
+        coordinate = node.input(1).op("Gather", np.int64(position), axis=-1)
+        rows = rows * size(axis) + _from_zero(coordinate, size(axis))
+
+    rows, row_dims = rows.op("Reshape", [-1]), dims[batch + depth :]
+    values, zeros = (x.op("Reshape", tape.vector([-1, *row_dims])) for x in (g, node.zeros()))
+    if node.reads_table and (batch, depth) == (0, 1):
+        return Rows(rows, values)
+    return node.reshape_to(tape.scatter_add(zeros, rows, values, 0, 1 + len(row_dims)))
+
+
+@derivative("ScatterND", "ScatterElements")
+def scatter(node: Node, g: Tensor) -> list[Tensor | None]:
+    options = dict(node.attributes)
+    reduction, indices = options.pop("reduction", "none"), node.input(1)
+    if reduction not in ("none", "add"):
+        raise Unsupported(f"its reduction is {reduction!r}")
+    updates = g.op(node.proto.op_type.replace("Scatter", "Gather"), indices, **options)
+    if reduction == "none":
+        g = g.op(node.proto.op_type, indices, node.tape.zeros(node.proto.input[2]), **options)
+    return [g, None, updates]

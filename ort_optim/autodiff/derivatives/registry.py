@@ -1,0 +1,33 @@
+"""The table of gradient rules.
+
+Each takes a node and `g`, the gradient of its output. It returns the gradients of the node's
+inputs in their order and shapes: just one if only the first input has any, and None to skip one.
+It need not ask which are wanted, since nodes that nothing reads are pruned.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias, TypeVar
+
+from ort_optim.autodiff.tape import Rows
+from ort_optim.ir.recorder import Tensor
+
+Derivative: TypeAlias = Callable[..., Tensor | Rows | Sequence[Tensor | None]]
+D = TypeVar("D", bound=Derivative)
+
+DERIVATIVES: dict[str, Derivative] = {}
+
+# Operators whose result is flat in their inputs wherever it has a slope at all.
+STOPS = frozenset(
+    {"Ceil", "Floor", "Round", "Sign", "Hardmax", "Shape", "Size"}
+    | {"Bernoulli", "EyeLike", "RandomNormalLike", "RandomUniformLike"}
+)
+
+
+def derivative(*op_types: str) -> Callable[[D], D]:
+    def register(function: D) -> D:
+        DERIVATIVES.update(dict.fromkeys(op_types, function))
+        return function
+
+    return register

@@ -1,0 +1,1 @@
+"""Checkpoints: their bytes, what they hold, and whether one fits a run."""

@@ -1,0 +1,99 @@
+"""What a checkpoint holds of an optimizer: the names of its tensors, and its metadata."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+from urllib.parse import quote
+
+from ort_optim import arguments, schedules
+from ort_optim.devices.buffers import Buffer
+from ort_optim.graph.checks import StepOptions
+from ort_optim.graph.contract import describe_rate
+from ort_optim.graph.groups import Group
+from ort_optim.rules import Rate
+
+
+@dataclass(frozen=True)
+class Progress:
+    """What changes during a run, besides its tensors. `rates` has one entry a group."""
+
+    step_count: int
+    skipped_steps: int
+    seed: int
+    loss_scale: float | None
+    rates: Sequence[Rate]
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A live optimizer, as a checkpoint sees it."""
+
+    weights: Mapping[str, Buffer]
+    state: Mapping[str, Mapping[str, Buffer]]
+    groups: Sequence[Group]
+    options: StepOptions
+    progress: Progress
+
+    def tensors(self) -> dict[str, Buffer]:
+        # A parameter's name comes last, so it may hold anything and still collide with nothing.
+        return {f"params/{name}": buffer for name, buffer in self.weights.items()} | {
+            f"state/{quote(slot, safe='')}/{name}": buffer
+            for name, slots in self.state.items()
+            for slot, buffer in slots.items()
+        }
+
+    def metadata(self) -> dict[str, Any]:
+        progress = self.progress
+        return {
+            "step_count": progress.step_count,
+            "skipped_steps": progress.skipped_steps,
+            "seed": progress.seed,
+            **asdict(self.options),
+            "loss_scale": progress.loss_scale,
+            "groups": [
+                {
+                    "pattern": group.pattern,
+                    "parameters": list(group.names),
+                    "rule": type(group.rule).__name__,
+                    "options": group.rule.options(),
+                    "learning_rate": describe_rate(rate),
+                }
+                for group, rate in zip(self.groups, progress.rates, strict=True)
+            ],
+        }
+
+
+def can_save(rate: Rate) -> bool:
+    """Whether `rate` is a number or a built-in schedule."""
+    return describe_rate(rate) is not None
+
+
+def decode_rate(saved: Any) -> Rate | None:
+    """A group's `learning_rate`; None stands for a function of the user's own."""
+    if isinstance(saved, dict):
+        return schedules.schedule_from_config(saved)
+    return None if saved is None else arguments.number("learning_rate", saved)
+
+
+def check_metadata(metadata: Any) -> None:
+    """Raise a `KeyError`, `TypeError` or `ValueError` unless `Contents` could have written this."""
+    for name in ("step_count", "skipped_steps", "seed"):
+        if type(metadata[name]) is not int:
+            raise TypeError(f"{name} must be an integer, got {metadata[name]!r}")
+        arguments.integer(name, metadata[name], at_most=2**32 - 1 if name == "seed" else 2**62)
+    StepOptions(metadata["nonfinite"], metadata["clip_norm"], metadata["clip_value"])
+    if (scale := metadata["loss_scale"]) is not None:
+        arguments.number("1 / loss_scale", 1 / arguments.number("loss_scale", scale, positive=True))
+    for group in metadata["groups"]:
+        match group:
+            case {
+                "pattern": str(),
+                "rule": str(),
+                "options": dict(),
+                "parameters": list(names),
+            } if all(isinstance(name, str) for name in names):
+                decode_rate(group["learning_rate"])
+            case _:
+                raise ValueError(f"a group is malformed: {group!r}")

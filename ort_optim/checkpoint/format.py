@@ -1,0 +1,193 @@
+"""The bytes of a checkpoint: a safetensors file, streamed, that ends with its own checksum.
+
+    header length (8 bytes) | JSON header | tensors | SHA-256 of everything before it
+
+The `safetensors` package wants whole tensors on the host, so the format is written out here.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
+import numpy as np
+
+from ort_optim.devices.buffers import Buffer
+
+FORMAT = "ort-optim"
+VERSION = 1
+
+_CODES = {
+    "bool": "BOOL",
+    "bfloat16": "BF16",
+    **{f"float{bits}": f"F{bits}" for bits in (16, 32, 64)},
+    **{
+        f"{kind}{bits}": f"{kind[0].upper()}{bits}"
+        for kind in ("int", "uint")
+        for bits in (8, 16, 32, 64)
+    },
+}
+_DTYPES = {code: name for name, code in _CODES.items()}
+_CHECKSUM = "sha256"
+_CHECKSUM_BYTES = 32
+_LENGTH_BYTES = 8
+_LONGEST_HEADER = 100_000_000  # The limit of safetensors.
+_BLOCK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    """One tensor of a checkpoint. `dtype` is NumPy's name for its type."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * np.dtype(self.dtype).itemsize
+
+
+def write(file: BinaryIO, metadata: Mapping[str, Any], buffers: Mapping[str, Buffer]) -> None:
+    marks = {
+        "format": FORMAT,
+        "format_version": str(VERSION),
+        "optimizer": json.dumps(metadata, allow_nan=False),
+    }
+    checksum = hashlib.sha256()
+    for block in _blocks(marks, buffers, TensorInfo(_CHECKSUM, "uint8", (_CHECKSUM_BYTES,))):
+        checksum.update(block)
+        file.write(block)
+    file.write(checksum.digest())
+
+
+def write_tensors(file: BinaryIO, buffers: Mapping[str, Buffer]) -> None:
+    """A plain safetensors file of just these tensors."""
+    file.writelines(_blocks({}, buffers))
+
+
+def _blocks(
+    marks: Mapping[str, str], buffers: Mapping[str, Buffer], *trailing: TensorInfo
+) -> Iterator[bytes]:
+    # Widest type first: the format allows no gaps, and this keeps every tensor aligned.
+    ordered = dict(sorted(buffers.items(), key=lambda item: -item[1].dtype.itemsize))
+    tensors = [TensorInfo(name, b.dtype.name, b.shape) for name, b in ordered.items()]
+    yield _header(marks, [*tensors, *trailing])
+    for buffer in ordered.values():
+        for start, stop in buffer.chunks():
+            chunk = buffer.read(start, stop).view(np.uint8)
+            # Copies, so the checksum holds even if another process is writing to the array.
+            for offset in range(0, chunk.size, _BLOCK_BYTES):
+                yield chunk[offset : offset + _BLOCK_BYTES].tobytes()
+
+
+def _header(marks: Mapping[str, str], tensors: list[TensorInfo]) -> bytes:
+    entries: dict[str, Any] = {"__metadata__": marks}
+    end = 0
+    for tensor in tensors:
+        start, end = end, end + tensor.nbytes
+        entries[tensor.name] = {
+            "dtype": _CODES[tensor.dtype],
+            "shape": tensor.shape,
+            "data_offsets": (start, end),
+        }
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(_LENGTH_BYTES, "little") + text
+
+
+class Reader:
+    """An open checkpoint whose header is sound and whose length agrees with it.
+
+    Every read goes through one descriptor, so a save to the same path meanwhile does no harm.
+    """
+
+    def __init__(self, file: BinaryIO, path: str) -> None:
+        self._file, self._path = file, path
+        self._size = os.fstat(file.fileno()).st_size
+        entries = self._read_header()
+        marks = entries.pop("__metadata__", None)
+        self.version = self._read_version(marks)
+        self.tensors: dict[str, TensorInfo] = {}
+        self._offsets: dict[str, int] = {}
+        try:
+            self.metadata: Any = json.loads(marks["optimizer"])
+            end = self._locate(entries, file.tell())
+        except (KeyError, TypeError, ValueError) as error:
+            raise self.refusal(f"is corrupted: its header is malformed ({error!r})") from None
+        if self._size != end:
+            fault = "truncated" if self._size < end else "corrupted"
+            raise self.refusal(f"is {fault}: it has {self._size} bytes, and should have {end}")
+
+    def refusal(self, predicate: str) -> ValueError:
+        return ValueError(f"{self._path!r} {predicate}")
+
+    def verify(self) -> None:
+        """Read the whole file, and compare it with its checksum."""
+        checksum = hashlib.sha256()
+        for block in self._read(0, self._size - _CHECKSUM_BYTES):
+            checksum.update(block)
+        if checksum.digest() != self._file.read(_CHECKSUM_BYTES):
+            raise self.refusal("is corrupted: its contents do not match its checksum")
+
+    def read_into(self, name: str, buffer: Buffer) -> None:
+        """Overwrite the start of a buffer of the tensor's type."""
+        start = 0
+        for block in self._read(self._offsets[name], self.tensors[name].nbytes):
+            values = np.frombuffer(block, buffer.dtype)
+            buffer.write(values, start)
+            start += values.size
+
+    def _read(self, offset: int, nbytes: int) -> Iterator[bytes]:
+        self._file.seek(offset)
+        for done in range(0, nbytes, _BLOCK_BYTES):
+            wanted = min(_BLOCK_BYTES, nbytes - done)
+            block = self._file.read(wanted)
+            if len(block) < wanted:
+                raise self.refusal("was truncated while it was being read")
+            yield block
+
+    def _read_header(self) -> dict[str, Any]:
+        if self._size <= _LENGTH_BYTES:
+            raise self.refusal(f"is truncated: it has only {self._size} bytes")
+        length = int.from_bytes(self._file.read(_LENGTH_BYTES), "little")
+        if not 0 < length <= _LONGEST_HEADER or self._file.read(1) != b"{":
+            raise self.refusal("is corrupted, or not a checkpoint: it has no safetensors header")
+        if _LENGTH_BYTES + length > self._size:
+            raise self.refusal("is truncated or corrupted: it ends inside its header")
+        try:
+            return json.loads(b"{" + self._file.read(length - 1))
+        except (ValueError, RecursionError):
+            raise self.refusal("is corrupted: its header is not valid JSON") from None
+
+    def _read_version(self, marks: Any) -> int:
+        match marks:
+            case {"format": mark, "format_version": str(version)} if mark == FORMAT:
+                if not version.isdecimal() or int(version) < 1:
+                    raise self.refusal(f"is corrupted: its format version is {version!r}")
+                if int(version) > VERSION:
+                    raise self.refusal(
+                        f"has the newer format version {version}, and this release reads up to "
+                        f"{VERSION}; upgrade ort-optim"
+                    )
+                return int(version)
+        raise self.refusal(f"is not an {FORMAT} checkpoint, or its header is corrupted")
+
+    def _locate(self, entries: Mapping[str, Any], origin: int) -> int:
+        """Record each tensor and where it starts. Returns where the last one ends."""
+        end = 0
+        for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+            tensor = TensorInfo(name, _DTYPES[entry["dtype"]], tuple(entry["shape"]))
+            sized = all(type(size) is int and size > 0 for size in tensor.shape)
+            if not sized or entry["data_offsets"] != [end, end + tensor.nbytes]:
+                raise ValueError(f"the shape and the offsets of {name!r} disagree")
+            self.tensors[name], self._offsets[name] = tensor, origin + end
+            end += tensor.nbytes
+        del self.tensors[_CHECKSUM]
+        return origin + end

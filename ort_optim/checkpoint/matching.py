@@ -1,0 +1,125 @@
+"""Decide whether a checkpoint fits an optimizer, and what the optimizer takes from it.
+
+Nothing here changes the optimizer. A misfit is a `ValueError` that names it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from ort_optim.checkpoint.contents import Contents, Progress, can_save, decode_rate
+from ort_optim.checkpoint.format import TensorInfo
+from ort_optim.devices.buffers import Buffer
+from ort_optim.graph.groups import Group, listed
+from ort_optim.rules import Rate
+
+# These only fill fresh state, which a load overwrites.
+_INITIAL_OPTIONS = {"initial_accumulator_value"}
+
+
+def match(
+    metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo], live: Contents, grow: bool
+) -> tuple[Progress, list[str]]:
+    """The progress to resume from, and each way in which the run will differ from the saved."""
+    saved_groups = {name: group for group in metadata["groups"] for name in group["parameters"]}
+    _check_names("parameters", saved_groups, live.weights)
+    for group in live.groups:
+        for name in group.names:
+            _check_rule(name, saved_groups[name], group)
+    buffers = live.tensors()
+    _check_names("tensors", tensors, buffers)
+    for name, buffer in buffers.items():
+        _check_tensor(tensors[name], buffer, grow)
+
+    differences = list(_step_differences(metadata, live))
+    rates = []
+    for group, attached in zip(live.groups, live.progress.rates, strict=True):
+        # A group without parameters can only be known by its pattern.
+        sources = [saved_groups[name] for name in group.names] or [
+            saved for saved in metadata["groups"] if saved["pattern"] == group.pattern
+        ]
+        rate = _shared_rate(group, sources) if sources else attached
+        if rate is None and can_save(attached):
+            differences.append(
+                f"group {group.pattern!r} had a custom schedule, which a checkpoint cannot hold, "
+                f"so it keeps the rate {attached!r}; attach the schedule with set_learning_rate"
+            )
+        rates.append(attached if rate is None else rate)
+    progress = Progress(
+        step_count=metadata["step_count"],
+        skipped_steps=metadata["skipped_steps"],
+        seed=metadata["seed"],
+        loss_scale=metadata["loss_scale"],
+        rates=rates,
+    )
+    return progress, differences
+
+
+def _misfit(what: str, saved: object, live: object, advice: str = "") -> ValueError:
+    return ValueError(f"{what} {saved} in the checkpoint, and {live} in this optimizer{advice}")
+
+
+def _check_names(kind: str, saved: Collection[str], live: Collection[str]) -> None:
+    faults = []
+    if missing := [name for name in live if name not in saved]:
+        faults.append(f"the checkpoint lacks the {kind} {listed(missing)}")
+    if extra := [name for name in saved if name not in live]:
+        faults.append(f"this optimizer lacks the {kind} {listed(extra)}")
+    if faults:
+        raise ValueError(", and ".join(faults))
+
+
+def _check_rule(name: str, saved: Mapping[str, Any], group: Group) -> None:
+    rule, options = type(group.rule).__name__, group.rule.options()
+    if saved["rule"] != rule:
+        raise _misfit(f"parameter {name!r} has the rule", saved["rule"], rule)
+    changed = [
+        key
+        for key in options | saved["options"]
+        if key not in _INITIAL_OPTIONS and saved["options"].get(key) != options.get(key)
+    ]
+    if changed:
+        before, now = (
+            ", ".join(f"{key}={values.get(key)!r}" for key in changed)
+            for values in (saved["options"], options)
+        )
+        raise _misfit(f"the {rule} of parameter {name!r} has", before, now)
+
+
+def _check_tensor(saved: TensorInfo, buffer: Buffer, grow: bool) -> None:
+    if saved.dtype != buffer.dtype.name:
+        raise _misfit(f"{saved.name!r} has the dtype", saved.dtype, buffer.dtype.name)
+    same_rows = len(saved.shape) == len(buffer.shape) and saved.shape[1:] == buffer.shape[1:]
+    grown = same_rows and saved.shape[:1] < buffer.shape[:1]
+    if saved.shape != buffer.shape and not (grown and grow):
+        advice = ""
+        if grown:
+            advice = "; pass grow=True to load it into the first rows"
+        elif grow:
+            advice = "; grow=True only allows more rows"
+        raise _misfit(f"{saved.name!r} has the shape", saved.shape, buffer.shape, advice)
+
+
+def _shared_rate(group: Group, sources: list[Mapping[str, Any]]) -> Rate | None:
+    """The one rate of the saved groups that `group` takes its parameters from."""
+    first = sources[0]
+    for other in sources:
+        if other["learning_rate"] != first["learning_rate"]:
+            raise ValueError(
+                f"group {group.pattern!r} joins the checkpoint's groups {first['pattern']!r} and "
+                f"{other['pattern']!r}, whose learning rates differ; keep them apart"
+            )
+    return decode_rate(first["learning_rate"])
+
+
+def _step_differences(metadata: Mapping[str, Any], live: Contents) -> Iterator[str]:
+    for name in ("nonfinite", "clip_norm", "clip_value"):
+        saved, kept = metadata[name], getattr(live.options, name)
+        if saved != kept:
+            yield f"the checkpoint has {name}={saved!r}; this optimizer keeps {name}={kept!r}"
+    saved, kept = metadata["loss_scale"], live.progress.loss_scale
+    if saved is None and kept is not None:
+        yield f"the checkpoint has no loss_scale; this optimizer keeps loss_scale={kept!r}"
+    elif saved is not None and kept is None:
+        yield f"this optimizer had no loss_scale, and takes the checkpoint's loss_scale={saved!r}"

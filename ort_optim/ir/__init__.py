@@ -1,0 +1,1 @@
+"""Write ONNX nodes, and follow the edges between them."""

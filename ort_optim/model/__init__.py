@@ -1,0 +1,1 @@
+"""Read an inference model, recover what training needs of it, and write it again."""

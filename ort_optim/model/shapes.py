@@ -1,0 +1,244 @@
+"""What is known of each value before the graph runs: its type, its shape, perhaps its contents.
+
+A size is an integer or a symbol, and equal symbols are equal at run time. The names that a model
+gives its dynamic axes promise no such thing, so every input axis gets a symbol of its own. The
+broadcast of the sizes "#1" and "#2" is "#1|#2", which absorbs either from then on.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from ort_optim.ir import edges, nodes
+from ort_optim.ir.recorder import IR_VERSION, OPSET
+from ort_optim.model import folding, storage
+
+Size: TypeAlias = int | str
+Dims: TypeAlias = tuple[Size, ...]
+
+_BROADCASTING = frozenset(
+    {"Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "Where"}
+    | {"And", "Or", "Xor", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
+)
+
+
+def broadcast(*shapes: Dims) -> Dims:
+    def size(sizes: list[Size]) -> Size:
+        symbols = {part for size in sizes if isinstance(size, str) for part in size.split("|")}
+        fixed = [size for size in sizes if isinstance(size, int) and size != 1]
+        return fixed[0] if fixed else "|".join(sorted(symbols)) or 1
+
+    rank = max(map(len, shapes))
+    return tuple(size([s[axis] for s in shapes if len(s) >= -axis]) for axis in range(-rank, 0))
+
+
+class Shapes:
+    """Follows a graph at our opset, node by node.
+
+    `hints` are the model's own annotations. They may be stale, so only their types and ranks are
+    used, and only for operators that ONNX cannot infer.
+    """
+
+    def __init__(
+        self, inputs: Iterable[onnx.ValueInfoProto], hints: Iterable[onnx.ValueInfoProto] = ()
+    ) -> None:
+        self.types: dict[str, onnx.TypeProto] = {}
+        self.origins: dict[str, tuple[str, int]] = {}  # The first value and axis with a symbol.
+        self._dims: dict[str, Dims] = {}
+        self._values: dict[str, np.ndarray] = {}
+        self._hints = {hint.name: hint.type for hint in hints}
+        self.declare(inputs)
+
+    def declare(self, inputs: Iterable[onnx.ValueInfoProto]) -> None:
+        for value in inputs:
+            dims = _read_dims(value.type)
+            fixed = dims and [size if isinstance(size, int) else None for size in dims]
+            self._define(value.name, value.type, fixed)
+
+    def assume(self, name: str, dims: Dims) -> None:
+        """Take the shape of `name` from a check that the graph makes when it runs."""
+        self._define(name, self.types[name], dims)
+
+    def dims(self, name: str) -> Dims | None:
+        """None when not even the rank is known."""
+        return self._dims.get(name)
+
+    def rank(self, name: str) -> int | None:
+        return len(self._dims[name]) if name in self._dims else None
+
+    def dtype(self, name: str) -> np.dtype | None:
+        """None for anything but a numeric tensor of known type."""
+        kind = self.types.get(name)
+        return None if kind is None else storage.DTYPES.get(kind.tensor_type.elem_type)
+
+    def constant(self, name: str) -> np.ndarray | None:
+        """The contents of a small value that is the same in every run."""
+        value = self._values.get(name)
+        if value is None or not folding.is_known(value):
+            return None
+        return value.astype(self.dtype(name))
+
+    def add(self, node: onnx.NodeProto) -> None:
+        inferred = self._infer(node)
+        for name in filter(None, node.output):
+            kind = inferred.get(name) or self._hints.get(name) or onnx.TypeProto()
+            dims = _read_dims(kind)
+            if name not in inferred:
+                dims = dims and [None] * len(dims)
+            better = self._symbolic_dims(node)
+            self._define(name, kind, dims if better is None else better)
+        dtype = self.dtype(node.output[0])
+        if dtype is not None and not node.domain:
+            try:
+                value = self._evaluate(node, dtype)
+            except (IndexError, ValueError) as error:
+                raise ValueError(f"{nodes.describe(node)} is invalid: {error}") from error
+            if value is not None and np.size(value) <= folding.LARGEST:
+                self._values[node.output[0]] = np.asarray(value, object)
+
+    def _define(self, name: str, kind: onnx.TypeProto, dims: Sequence[Size | None] | None) -> None:
+        self.types[name] = kind
+        self._dims.pop(name, None)  # Two subgraphs may use the same name.
+        self._values.pop(name, None)
+        if dims is None:
+            return
+        sizes: list[Size] = []
+        for axis, size in enumerate(dims):
+            if not isinstance(size, int):
+                if size is None or not all(part in self.origins for part in size.split("|")):
+                    size = f"#{len(self.origins)}"
+                self.origins.setdefault(size, (name, axis))
+            sizes.append(size)
+        self._dims[name] = tuple(sizes)
+        self.types[name] = helper.make_tensor_type_proto(kind.tensor_type.elem_type, sizes)
+
+    def _infer(self, node: onnx.NodeProto) -> dict[str, onnx.TypeProto]:
+        """ONNX's own inference, for one node."""
+        names = edges.reads(node)
+        if node.domain or not all(self.types[name].WhichOneof("value") for name in names):
+            return {}
+        constants = {name: self.constant(name) for name in names}
+        try:
+            return onnx.shape_inference.infer_node_outputs(
+                onnx.defs.get_schema(node.op_type, OPSET),
+                node,
+                {"": onnx.TypeProto()} | {name: self.types[name] for name in names},
+                {n: storage.to_proto(n, c) for n, c in constants.items() if c is not None},
+                opset_imports=[helper.make_opsetid("", OPSET)],
+                ir_version=IR_VERSION,
+            )
+        except (
+            onnx.defs.SchemaError,
+            onnx.checker.ValidationError,
+            onnx.shape_inference.InferenceError,
+        ):
+            return {}  # The runtime is the judge of validity, and has operators of its own.
+
+    def _symbolic_dims(self, node: onnx.NodeProto) -> Sequence[Size | None] | None:
+        """The output's shape, for the operators where ONNX would lose track of symbols."""
+        shapes = [dims for name in node.input if (dims := self.dims(name)) is not None]
+        complete = len(shapes) == len(list(filter(None, node.input)))
+        match nodes.operator(node):
+            case op_type if op_type in _BROADCASTING and complete:
+                return broadcast(*shapes)
+            case "MatMul" if complete and min(map(len, shapes)) >= 2:
+                a, b = shapes
+                return (*broadcast(a[:-2], b[:-2]), a[-2], b[-1])
+            case "ConstantOfShape":
+                return self._sizes(node.input[0])
+            case "Reshape" if (sizes := self._sizes(node.input[1])) is not None:
+                copies_zeros = not nodes.attributes(node).get("allowzero")
+                return _reshaped(self.dims(node.input[0]), sizes, copies_zeros)
+            case "Expand" if complete and (sizes := self._sizes(node.input[1])) is not None:
+                return broadcast(shapes[0], tuple("?" if s is None else s for s in sizes))
+            case "Slice" if complete and not all(
+                self.constant(name) is not None for name in node.input[1:] if name
+            ):
+                axes = self.sliced_axes(node)
+                return [None if axes is None or i in axes else s for i, s in enumerate(shapes[0])]
+        return None
+
+    def sliced_axes(self, node: onnx.NodeProto) -> list[int] | None:
+        """The axes of a Slice node, counted from the front, if they are known."""
+        dims, starts = self.dims(node.input[0]), self._sizes(node.input[1])
+        if len(node.input) < 4 or not node.input[3]:
+            return None if starts is None else list(range(len(starts)))
+        axes = self.constant(node.input[3])
+        return None if axes is None or not dims else [int(axis) % len(dims) for axis in axes]
+
+    def _sizes(self, name: str) -> list[Size | None] | None:
+        """The entries of a vector of sizes."""
+        if name in self._values:
+            return list(self._values[name].flat)
+        match self.dims(name):
+            case (int(length),):
+                return [None] * length
+        return None
+
+    def _evaluate(self, node: onnx.NodeProto, dtype: np.dtype) -> Any:
+        options = nodes.attributes(node)
+        if isinstance(tensor := options.get("value"), onnx.TensorProto):
+            if math.prod(tensor.dims) > folding.LARGEST:
+                return None
+            options["value"] = storage.read(tensor)
+        if node.op_type == "Constant":
+            [(form, value)] = options.items()
+            return None if form == "sparse_value" else np.asarray(value, dtype)
+        if node.op_type == "Shape":
+            dims = self.dims(node.input[0])
+            return dims and np.array(dims[options.get("start") : options.get("end")], object)
+        inputs = [self._partial(name) for name in node.input]
+        values = [value for value in inputs if value is not None]
+        if len(values) < len(inputs):
+            return None
+        return folding.fold(node.op_type, values, options, dtype)
+
+    def _partial(self, name: str) -> np.ndarray | None:
+        if name in self._values:
+            return self._values[name]
+        if self.dtype(name) == np.int64:
+            match self.dims(name):
+                case ():
+                    return np.full((), None)
+                case (int(length),) if length <= folding.LARGEST:
+                    return np.full(length, None)
+        return None
+
+
+def _read_dims(kind: onnx.TypeProto) -> list[Size | None] | None:
+    if not kind.tensor_type.HasField("shape"):
+        return None
+    return [
+        dim.dim_value if dim.HasField("dim_value") and dim.dim_value >= 0 else dim.dim_param or None
+        for dim in kind.tensor_type.shape.dim
+    ]
+
+
+def _reshaped(old: Dims | None, sizes: list[Size | None], copies_zeros: bool) -> list[Size | None]:
+    """Resolve the 0 and the -1 of a Reshape."""
+    if old is None:
+        return [None if size in (0, -1) else size for size in sizes]
+    new = [old[axis] if copies_zeros and size == 0 else size for axis, size in enumerate(sizes)]
+    if -1 not in new:
+        return new
+    left = [size for size in old if isinstance(size, str)]
+    missing: Size | None = None
+    for size in new:
+        if not isinstance(size, int):
+            if size not in left:
+                break
+            left.remove(size)
+    else:
+        total = math.prod(size for size in old if isinstance(size, int))
+        given = math.prod(size for size in new if isinstance(size, int) and size != -1)
+        if not left and given:
+            missing = total // given
+        elif len(left) == 1 and total == given:
+            missing = left[0]
+    return [missing if size == -1 else size for size in new]
