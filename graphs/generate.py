@@ -6,23 +6,30 @@ Run `python graphs/generate.py` after any change to a rule or to the graph build
 from __future__ import annotations
 
 import hashlib
+import re
 from pathlib import Path
+from typing import Any
 
 import onnx
 
 import ort_optim as oo
+from ort_optim import rules
 from ort_optim.graph.params import GradientKind
 from ort_optim.rules import Rule
 
-RULES: dict[str, Rule] = {
-    "adagrad": oo.Adagrad(),
-    "rowwise_adagrad": oo.RowwiseAdagrad(),
-    "ensemble_counter": oo.EnsembleRowwiseAdagrad(mode="counter"),
-    "ensemble_iteration": oo.EnsembleRowwiseAdagrad(mode="iteration"),
-    "ensemble_table": oo.EnsembleRowwiseAdagrad(mode="table"),
-    "adamw": oo.AdamW(),
-    "sgd": oo.SGD(),
-    "sgd_momentum": oo.SGD(momentum=0.9),
+# A rule that is not listed here gets one set of graphs, with its default options.
+VARIANTS: dict[type[Rule], dict[str, dict[str, Any]]] = {
+    oo.EnsembleRowwiseAdagrad: {
+        f"ensemble_{mode}": {"mode": mode} for mode in ("counter", "iteration", "table")
+    },
+    oo.SGD: {"sgd": {}, "sgd_momentum": {"momentum": 0.9}},
+}
+RULES = {
+    stem: kind(**options)
+    for name, kind in rules.RULES.items()
+    for stem, options in VARIANTS.get(
+        kind, {re.sub(r"(?<=[a-z])(?=[A-Z][a-z])", "_", name).lower(): {}}
+    ).items()
 }
 KINDS: tuple[GradientKind, ...] = ("dense", "sparse", "pooled")
 

@@ -1,9 +1,22 @@
 """The optimizers that ONNX Runtime lacks."""
 
+# The manual gives paths in these modules, which `import ort_optim` alone makes available.
+import ort_optim.autodiff.rules
+import ort_optim.recorder
+import ort_optim.runtime.checkpoint
+import ort_optim.training  # noqa: F401
 from ort_optim.graph.build import build_graph
 from ort_optim.graph.params import Param
 from ort_optim.kernels import library_path
-from ort_optim.rules import SGD, Adagrad, AdamW, EnsembleRowwiseAdagrad, RowwiseAdagrad
+from ort_optim.rules import (
+    SGD,
+    Adagrad,
+    Adam,
+    AdamW,
+    EnsembleRowwiseAdagrad,
+    PartialRowwiseAdam,
+    RowwiseAdagrad,
+)
 from ort_optim.runtime.gradients import SparseGrad
 from ort_optim.runtime.optimizer import Optimizer
 from ort_optim.schedules import (
@@ -22,6 +35,7 @@ __version__ = "0.1.0"
 __all__ = [
     "SGD",
     "Adagrad",
+    "Adam",
     "AdamW",
     "EnsembleRowwiseAdagrad",
     "LRRangeTest",
@@ -29,6 +43,7 @@ __all__ = [
     "OneCycle",
     "Optimizer",
     "Param",
+    "PartialRowwiseAdam",
     "RowwiseAdagrad",
     "SparseGrad",
     "Trainer",

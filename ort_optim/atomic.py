@@ -1,4 +1,4 @@
-"""Replace a file so that a crash at any moment leaves the old contents or the new."""
+"""Replace files so that a crash at any moment leaves the old contents or the new."""
 
 from __future__ import annotations
 
@@ -8,42 +8,85 @@ import secrets
 import stat
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
+
+from ort_optim.interrupts import uninterrupted
+
+FilePath: TypeAlias = str | os.PathLike[str]
 
 _DESCRIPTORS = Path("/proc/self/fd")
 
 
-@contextmanager
-def replacing(path: str) -> Iterator[BinaryIO]:
-    """A new file that takes the place of `path`, durably, if the block ends without an error.
+def checked_path(path: FilePath) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a string or a Path, got {type(path).__name__}")
+    if not os.path.basename(path):
+        raise ValueError(f"path must name a file, got {os.fspath(path)!r}")
+    return os.fspath(path)
 
-    A symbolic link is followed, and an existing file's permissions are kept.
+
+@contextmanager
+def replacing(*paths: FilePath) -> Iterator[list[BinaryIO]]:
+    """New files that take the places of `paths`, durably, if the block ends without an error.
+
+    All are complete before any is renamed, and the first, which may refer to the others, is renamed
+    last. A symbolic link is followed. An existing file's permissions are kept, and a new one gets
+    those of the first.
     """
-    target = Path(os.path.realpath(path))
-    old_mode = _permissions(target)
-    mode = 0o666 if old_mode is None else old_mode
-    temporary = target.with_name(f".ort-optim-{secrets.token_hex(8)}.tmp")
+    names = [checked_path(path) for path in paths]
+    targets = [Path(os.path.realpath(name)) for name in names]
+    modes = [_permissions(target) for target in targets]
+    drafts = [
+        _Draft(target, modes[0] if mode is None else mode)
+        for target, mode in zip(targets, modes, strict=True)
+    ]
+
+    def rename() -> None:
+        for draft in reversed(drafts):
+            draft.rename()
+
     try:
-        unnamed = _create_unnamed(target.parent, mode)
-        with unnamed or _create_named(temporary, mode) as file:
+        with ExitStack() as files:
+            yield [files.enter_context(draft.opened()) for draft in drafts]
+        uninterrupted(rename)
+    except BaseException as error:
+        for draft in drafts:
+            with suppress(OSError):
+                draft.temporary.unlink()
+        if isinstance(error, OSError) and error.errno:
+            raise OSError(error.errno, error.strerror, names[0]) from error
+        raise
+    for folder in {target.parent for target in targets}:
+        _sync_folder(folder)
+
+
+class _Draft:
+    def __init__(self, target: Path, mode: int | None) -> None:
+        self._target, self._mode, self._begun = target, mode, False
+        self.temporary = target.with_name(f".ort-optim-{secrets.token_hex(8)}.tmp")
+
+    @contextmanager
+    def opened(self) -> Iterator[BinaryIO]:
+        """A file that ends up on the disk, under the temporary name."""
+        mode = 0o666 if self._mode is None else self._mode
+        unnamed = _create_unnamed(self._target.parent, mode)
+        with unnamed or _create_named(self.temporary, mode) as file:
             yield file
             file.flush()
             # The umask may have cleared some bits. Not every file system allows a change.
-            if old_mode not in (None, stat.S_IMODE(os.fstat(file.fileno()).st_mode)):
+            if self._mode not in (None, stat.S_IMODE(os.fstat(file.fileno()).st_mode)):
                 os.fchmod(file.fileno(), mode)
-            os.fsync(file.fileno())
+            _sync(file.fileno())
             if unnamed:
-                _link(unnamed, temporary)
-        os.replace(temporary, target)
-    except BaseException as error:
-        with suppress(OSError):
-            temporary.unlink()
-        if isinstance(error, OSError) and error.errno:
-            raise OSError(error.errno, error.strerror, path) from error
-        raise
-    _sync_folder(target.parent)
+                _link(unnamed, self.temporary)
+
+    def rename(self) -> None:
+        """Safe to repeat."""
+        again, self._begun = self._begun, True
+        if not again or self.temporary.exists():
+            os.replace(self.temporary, self._target)
 
 
 def _permissions(target: Path) -> int | None:
@@ -75,12 +118,23 @@ def _link(file: BinaryIO, name: Path) -> None:
         os.link(str(file.fileno()), name, src_dir_fd=descriptors, follow_symlinks=True)
 
 
+def _sync(descriptor: int) -> None:
+    if sys.platform == "darwin":
+        import fcntl
+
+        # There `fsync` leaves the data in the drive's cache. Not every file system has this.
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+            return
+    os.fsync(descriptor)
+
+
 def _sync_folder(folder: Path) -> None:
     """Make a rename durable. Windows and some network file systems have no way to."""
     if sys.platform != "win32":
         with _opened(folder) as descriptor:
             try:
-                os.fsync(descriptor)
+                _sync(descriptor)
             except OSError as error:
                 if error.errno not in (errno.EINVAL, errno.ENOTSUP):
                     raise

@@ -2,37 +2,16 @@
 
 import numpy as np
 import onnx
+import reference
 from onnx import numpy_helper
 
 import ort_optim as oo
 
-_PERIODS = {"lr": 0.3, "step_ema": 2, "step_swap": 3, "ema_decay": 0.7}
-
 RULES = {
-    "adagrad": oo.Adagrad(lr=0.3),
-    "adagrad-options": oo.Adagrad(
-        lr=2.0, eps=1e-3, lr_decay=0.1, weight_decay=0.05, initial_accumulator_value=0.1,
-        maximize=True,
-    ),
-    "rowwise": oo.RowwiseAdagrad(lr=0.3),
-    "rowwise-l2": oo.RowwiseAdagrad(lr=2.0, weight_decay=0.1, initial_accumulator_value=0.2),
-    "rowwise-decoupled-max-norm": oo.RowwiseAdagrad(
-        lr=0.3, weight_decay=0.1, weight_decay_mode="decoupled", max_norm=1.5
-    ),
-    **{
-        f"ensemble-{mode}{suffix}": oo.EnsembleRowwiseAdagrad(mode=mode, **_PERIODS, **options)
-        for mode in ("counter", "iteration", "table")
-        for suffix, options in {
-            "": {},
-            "-late": {"step_start": 3, "weight_decay": 0.1, "max_norm": 2.0},
-            "-cold": {"step_start": 2, "warm_start": False},
-        }.items()
-    },
-    "adamw": oo.AdamW(lr=0.1, betas=(0.8, 0.99), weight_decay=0.1, maximize=True),
-    "sgd": oo.SGD(lr=0.1, weight_decay=0.1),
-    "sgd-damped": oo.SGD(lr=0.1, momentum=0.9, dampening=0.3, maximize=True),
-    "sgd-nesterov": oo.SGD(lr=0.1, momentum=0.8, nesterov=True),
-}  # fmt: skip
+    case: getattr(oo, name)(**options)
+    for name, maths in reference.RULES.items()
+    for case, options in maths.CASES.items()
+}
 
 # What `Param` needs to know of each kind that `gradient` draws.
 KINDS = {
@@ -66,13 +45,13 @@ def gradient(random, kind, shape, n=None):
     return oo.SparseGrad(indices, values, offsets=offsets, pooling=spec.get("pooling"), **options)
 
 
-def assert_matches(optimizer, name, reference, tolerance=2e-5):
+def assert_matches(optimizer, name, expected, tolerance=2e-5):
     close = {"rtol": tolerance, "atol": tolerance}
-    np.testing.assert_allclose(np.asarray(optimizer.params[name]), reference.weights, **close)
-    assert set(optimizer.state[name]) == set(reference.state)
-    for slot, expected in reference.state.items():
+    np.testing.assert_allclose(np.asarray(optimizer.params[name]), expected.weights, **close)
+    assert set(optimizer.state[name]) == set(expected.state)
+    for slot, values in expected.state.items():
         actual = np.asarray(optimizer.state[name][slot])
-        np.testing.assert_allclose(actual, expected.reshape(actual.shape), err_msg=slot, **close)
+        np.testing.assert_allclose(actual, values.reshape(actual.shape), err_msg=slot, **close)
 
 
 def snapshot(optimizer):

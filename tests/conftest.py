@@ -1,4 +1,8 @@
 import functools
+import os
+
+# Before ONNX Runtime is imported, here or by a test's subprocess.
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import pytest
 import stand_in_gpu

@@ -27,7 +27,11 @@ def test_encoding_and_line_ends_do_not_change_the_result(tmp_path, encoding, mar
         (b'{"a": [{}, {"b": {"c": 1, "c": 2}}]}', "'a[1].b.c' appears twice"),
         (b'{\r\n"a": 1\r\n"b": 2}', "line 3, column 1"),
         (b'{\r"a": 1\r"b": 2}', "line 3, column 1"),
-        (b'{\n  // rate\n  "a": 1}', "line 2, column 3"),
+        (b'{\n  /* a\n rate */ "a": 1 "b"}', "line 3, column 17"),
+        (b'{"a": 1 /* open', "line 1, column 9"),
+        (b'{"a": [,]}', "line 1, column 8"),
+        (b'{"a": [1,,]}', "line 1, column 11"),
+        pytest.param(b'{"a":' * 34 + b"1" + b"}" * 34, "limit is 32 levels", id="over"),
         (b'{"a": "cut', "line 1, column 7"),
         (TEXT.encode("cp1252"), "line 2 is not UTF-8"),
         (codecs.BOM_UTF8 + TEXT.encode("cp1252"), "line 2 is not UTF-8"),
@@ -48,3 +52,13 @@ def test_a_bad_file_gets_one_line_with_its_name_and_the_place(tmp_path, data, ca
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(FileNotFoundError, match=r"absent\.json"):
         read_json(tmp_path / "absent.json")
+
+
+def test_comments_and_trailing_commas_are_read_and_text_is_left_alone(tmp_path):
+    path = tmp_path / "config.json"
+    path.write_text(r"""// From a "DeepSpeed" run.
+        {"a": [1, 2, /* "3", */ ], # it's two
+         "b": {"c": "http://x/*y*/#z,]", "d": "\\", // a backslash
+         },
+        }""")
+    assert read_json(path) == {"a": [1, 2], "b": {"c": "http://x/*y*/#z,]", "d": "\\"}}

@@ -86,3 +86,27 @@ except RuntimeError as error:
     assert result.stdout.startswith("portable [-2.]\nportable [-2.]\n")
     assert "C++17 compiler" in result.stdout
     assert result.stderr.count("without its fused CPU kernels") == 1
+
+
+def test_an_old_nvcc_gives_a_warning_and_the_cpu_library(tmp_path):
+    if not (nvcc := shutil.which("nvcc")) or not shutil.which("cmake"):
+        pytest.skip("needs nvcc and cmake")
+    old = tmp_path / "nvcc"
+    old.write_text(f"""#!/bin/sh
+case "$*" in
+    --version) {nvcc} --version | sed 's/release [0-9.]*, V[0-9.]*/release 11.5, V11.5.119/' ;;
+    *compute_90*) exit 1 ;;
+    *) exec {nvcc} "$@" ;;
+esac
+""")
+    old.chmod(0o755)
+    result = subprocess.run(
+        ["cmake", "-S", ROOT, "-B", tmp_path / "build"],
+        env=os.environ | {"CUDACXX": str(old), "ORT_OPTIM_CUDA": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stderr
+    assert "nvcc 11.5 is older than 11.8" in result.stderr
+    targets = {path.stem for path in (tmp_path / "build/CMakeFiles").glob("ort_optim_*.dir")}
+    assert targets == {"ort_optim_cpu"}

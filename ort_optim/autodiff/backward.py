@@ -14,13 +14,13 @@ from onnx import helper
 
 from ort_optim import arguments
 from ort_optim.autodiff import losses
-from ort_optim.autodiff.derivatives import DERIVATIVES, STOPS
+from ort_optim.autodiff.dependence import is_smooth, smooth_inputs
+from ort_optim.autodiff.derivatives import DERIVATIVES
 from ort_optim.autodiff.forward import Forward
 from ort_optim.autodiff.tape import Node, Rows, Tape, Unsupported
 from ort_optim.ir import edges, nodes
 from ort_optim.ir.recorder import Recorder, Tensor
-from ort_optim.model import storage
-from ort_optim.model.parameters import listing
+from ort_optim.names import listed
 
 _KEEPS_ROWS = ("Identity", "Cast")  # A table is still a table behind these.
 
@@ -150,18 +150,13 @@ class _Sweep:
         self.sources = {name: frozenset([name]) for name in trainable}
         tables = set(trainable)
         for node in tape.forward:
-            found = [self.sources[name] for name in edges.reads(node) if name in self.sources]
-            if found and nodes.operator(node) not in STOPS:
-                outputs = [name for name in node.output if name and self._is_smooth(node, name)]
+            found = [self.sources[name] for name in smooth_inputs(node) if name in self.sources]
+            if found:
+                outputs = [n for n in node.output if n and is_smooth(node, tape.shapes.dtype(n))]
                 self.sources.update(dict.fromkeys(outputs, frozenset().union(*found)))
             if nodes.operator(node) in _KEEPS_ROWS and node.input[0] in tables:
                 tables.add(node.output[0])
         self.tables = frozenset(tables)
-
-    def _is_smooth(self, node: onnx.NodeProto, output: str) -> bool:
-        # Quantized values stand for real ones: refuse them, rather than cut the path in silence.
-        dtype = self.tape.shapes.dtype(output)
-        return dtype is None or dtype in storage.FLOATS or "Quantize" in node.op_type
 
     def run(self, loss: str, seed: Tensor) -> dict[str, Tensor | Rows]:
         if loss in self.sources:
@@ -174,7 +169,7 @@ class _Sweep:
                     blocked = [name for name in self.trainable if name in self.sources[reached[0]]]
                     raise ValueError(
                         f"cannot differentiate {nodes.describe(node)}: {reason}. To train the "
-                        f"rest, freeze the parameters before it: {listing(blocked, 200)}"
+                        f"rest, freeze the parameters before it: [{listed(blocked, 200)}]"
                     ) from None
         return {name: self._total(name) for name in self.trainable if name in self.parts}
 

@@ -13,8 +13,9 @@ from onnx import helper
 from ort_optim.autodiff.derivatives import DERIVATIVES, STOPS
 from ort_optim.ir import edges
 from ort_optim.ir.recorder import make_model
-from ort_optim.model import parameters, storage
+from ort_optim.model import parameters, storage, writing
 from ort_optim.model.lowering import lower
+from ort_optim.names import select
 
 _LARGEST_CONSTANT = 1024  # In elements. A larger one is passed in, as a frozen weight is.
 
@@ -28,6 +29,7 @@ class Forward:
         inputs: The data inputs.
         weights: The parameters, frozen or not, and any large constants, each in its own memory.
         trainable: The weights that get a gradient if the loss depends on them.
+        frozen: The initializers that `frozen` matched.
     """
 
     model: onnx.ModelProto = field(repr=False)
@@ -36,11 +38,12 @@ class Forward:
     trainable: tuple[str, ...]
     _skeleton: onnx.ModelProto = field(repr=False)
     _constants: dict[str, np.ndarray] = field(repr=False)
+    frozen: frozenset[str] = frozenset()
 
     def save(
         self,
         path: str | os.PathLike[str],
-        weights: Mapping[str, np.ndarray] | None = None,
+        weights: Mapping[str, writing.Values] | None = None,
         *,
         external_data: bool | None = None,
     ) -> None:
@@ -57,8 +60,8 @@ class Forward:
                     f"{name!r} must be {own.dtype} of shape {own.shape}, "
                     f"got {array.dtype} of shape {array.shape}"
                 )
-        arrays = {**self.weights, **(weights or {}), **self._constants}
-        storage.save(self._skeleton, arrays, path, external_data)
+        current = {**self.weights, **(weights or {})}
+        writing.save(self._skeleton, current, self._constants, path, external_data)
 
 
 def prepare(
@@ -77,8 +80,8 @@ def prepare(
     parameters.untie(skeleton, arrays)
     floats = [name for name, array in arrays.items() if array.dtype in storage.FLOATS]
     learned = parameters.find(skeleton, arrays)
-    learned |= parameters.matching("trainable", trainable, floats)
-    excluded = parameters.matching("frozen", frozen, arrays)
+    learned |= select("trainable", trainable, floats, "the float initializers", arrays)
+    excluded = select("frozen", frozen, arrays, "the initializers")
 
     weights = {n: a for n, a in arrays.items() if n in learned or a.size > _LARGEST_CONSTANT}
     constants = {name: array for name, array in arrays.items() if name not in weights}
@@ -105,7 +108,7 @@ def prepare(
     local -= {node.domain for node in body if node.domain}
     lowered.opset_import.extend(item for item in skeleton.opset_import if item.domain not in local)
     trained = tuple(name for name in weights if name in learned - excluded)
-    return Forward(lowered, data, weights, trained, skeleton, constants)
+    return Forward(lowered, data, weights, trained, skeleton, constants, frozenset(excluded))
 
 
 def _interface(value: onnx.ValueInfoProto) -> onnx.ValueInfoProto:

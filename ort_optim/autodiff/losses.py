@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import onnx
@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from ort_optim.autodiff.tape import Tape
 from ort_optim.ir.recorder import Tensor, exactly, value_info
 from ort_optim.model import storage
-from ort_optim.model.shapes import Dims
+from ort_optim.model.shapes import Dims, Size
 
 IGNORE_INDEX = -100
 
@@ -45,17 +45,23 @@ def record(
         target, declared = _target(tape, dims, np.float32)
         return _POINTWISE[loss](prediction, target).op("ReduceMean", keepdims=0), declared
 
+    axis = checked_class_axis(output, dims, class_axis)
+    assert dims is not None
+    target, declared = _target(tape, dims[:axis] + dims[axis + 1 :], np.int64)
+    classes = tape.vector([dims[axis]]).op("Squeeze")
+    return _cross_entropy(prediction, target, axis, classes), declared
+
+
+def checked_class_axis(output: str, dims: Sequence[Size] | None, class_axis: int) -> int:
+    """The axis of the classes, counted from the front."""
     if not dims or not -len(dims) <= class_axis < len(dims):
         raise ValueError(
             f"cross_entropy needs classes on axis {class_axis} of {output!r}, "
             f"whose rank is {'not known' if dims is None else len(dims)}"
         )
-    axis = class_axis % len(dims)
-    if dims[axis] == 1:
+    if dims[class_axis] == 1:
         raise ValueError(f"{output!r} has one class, so nothing to learn; use bce_with_logits")
-    target, declared = _target(tape, dims[:axis] + dims[axis + 1 :], np.int64)
-    classes = tape.vector([dims[axis]]).op("Squeeze")
-    return _cross_entropy(prediction, target, axis, classes), declared
+    return class_axis % len(dims)
 
 
 def _cross_entropy(logits: Tensor, target: Tensor, axis: int, classes: Tensor) -> Tensor:

@@ -77,8 +77,13 @@ def decode_rate(saved: Any) -> Rate | None:
     return None if saved is None else arguments.number("learning_rate", saved)
 
 
-def check_metadata(metadata: Any) -> None:
-    """Raise a `KeyError`, `TypeError` or `ValueError` unless `Contents` could have written this."""
+def checked_metadata(saved: Any) -> dict[str, Any]:
+    """`saved`, with defaults for the options that it lacks, since it may be older than they are.
+
+    Raises a `KeyError`, `TypeError` or `ValueError` unless `Contents` could have written it.
+    """
+    defaults = {"skipped_steps": 0, "seed": 0, **asdict(StepOptions()), "loss_scale": None}
+    metadata = saved | {key: value for key, value in defaults.items() if key not in saved}
     for name in ("step_count", "skipped_steps", "seed"):
         if type(metadata[name]) is not int:
             raise TypeError(f"{name} must be an integer, got {metadata[name]!r}")
@@ -97,3 +102,4 @@ def check_metadata(metadata: Any) -> None:
                 decode_rate(group["learning_rate"])
             case _:
                 raise ValueError(f"a group is malformed: {group!r}")
+    return metadata

@@ -2,22 +2,17 @@
 
 from __future__ import annotations
 
-import os
-import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any
 
-from ort_optim import arguments
-from ort_optim.atomic import replacing
-from ort_optim.checkpoint.contents import Contents, Progress, can_save, check_metadata
-from ort_optim.checkpoint.format import Reader, TensorInfo, write
+from ort_optim import arguments, bounded_json
+from ort_optim.atomic import FilePath, checked_path, replacing
+from ort_optim.checkpoint.contents import Contents, Progress, can_save, checked_metadata
+from ort_optim.checkpoint.format import Reader, TensorInfo, brief, header_of, write
 from ort_optim.checkpoint.matching import match
-
-FilePath: TypeAlias = str | os.PathLike[str]
-
-_USER = 3  # The `stacklevel` of whoever called an optimizer's `save` or `load`.
+from ort_optim.notices import warn
 
 
 @dataclass(frozen=True)
@@ -39,51 +34,44 @@ def read_summary(path: FilePath, *, verify: bool = False) -> Summary:
 
 
 def save(path: FilePath, live: Contents) -> None:
-    path = _checked_path(path)
+    path = checked_path(path)
     for group, rate in zip(live.groups, live.progress.rates, strict=True):
         if not can_save(rate):
-            warnings.warn(
+            warn(
                 f"the schedule of group {group.pattern!r} is a custom function, which cannot be "
-                "saved; give it to the optimizer that loads this checkpoint",
-                stacklevel=_USER,
+                "saved; give it to the optimizer that loads this checkpoint"
             )
-    with replacing(path) as file:
+    with replacing(path) as [file]:
         write(file, live.metadata(), live.tensors())
 
 
-def load(path: FilePath, live: Contents, grow: bool) -> Progress:
-    """Overwrite the tensors of `live`, and return the progress that goes with them."""
+@contextmanager
+def fitting(path: FilePath, live: Contents, grow: bool) -> Iterator[tuple[Reader, Progress]]:
+    """A checkpoint that is sound and fits `live`, and the progress that goes with its tensors."""
     grow = arguments.flag("grow", grow)
-    with _opened(path, verify=True) as reader:
+    # However many parameters it has, an optimizer can read what it wrote.
+    longest = max(bounded_json.LONGEST, 2 * len(header_of(live.metadata(), live.tensors())))
+    with _opened(path, True, longest) as reader:
         try:
             progress, differences = match(reader.metadata, reader.tensors, live, grow)
         except ValueError as error:
             raise reader.refusal(f"does not fit: {error}") from None
-        # Before any write, since a warning may be set to raise.
-        for difference in differences:
-            warnings.warn(difference, stacklevel=_USER)
-        for name, buffer in live.tensors().items():
-            reader.read_into(name, buffer)
-    return progress
+        for difference in differences:  # Before any write, since a warning may be set to raise.
+            warn(difference)
+        yield reader, progress
 
 
 @contextmanager
-def _opened(path: FilePath, verify: bool) -> Iterator[Reader]:
-    path = _checked_path(path)
+def _opened(path: FilePath, verify: bool, longest: int = bounded_json.LONGEST) -> Iterator[Reader]:
+    path = checked_path(path)
     with open(path, "rb") as file:
-        reader = Reader(file, path)
+        reader = Reader(file, path, longest)
         if verify:
             reader.verify()
         try:
-            check_metadata(reader.metadata)
+            reader.metadata = checked_metadata(reader.metadata)
         except (KeyError, TypeError, ValueError) as error:
-            raise reader.refusal(f"is corrupted: its metadata is malformed ({error!r})") from None
+            raise reader.refusal(
+                f"is corrupted: its metadata is malformed ({brief(error)})"
+            ) from None
         yield reader
-
-
-def _checked_path(path: FilePath) -> str:
-    if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must be a string or a Path, got {type(path).__name__}")
-    if not os.path.basename(path):
-        raise ValueError(f"path must name a file, got {os.fspath(path)!r}")
-    return os.fspath(path)

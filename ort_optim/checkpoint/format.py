@@ -13,11 +13,13 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, BinaryIO
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 
+from ort_optim import bounded_json
 from ort_optim.devices.buffers import Buffer
 
 FORMAT = "ort-optim"
@@ -38,6 +40,7 @@ _CHECKSUM = "sha256"
 _CHECKSUM_BYTES = 32
 _LENGTH_BYTES = 8
 _LONGEST_HEADER = 100_000_000  # The limit of safetensors.
+_HIGHEST_RANK = 64  # NumPy's.
 _BLOCK_BYTES = 1 << 20
 
 
@@ -55,13 +58,8 @@ class TensorInfo:
 
 
 def write(file: BinaryIO, metadata: Mapping[str, Any], buffers: Mapping[str, Buffer]) -> None:
-    marks = {
-        "format": FORMAT,
-        "format_version": str(VERSION),
-        "optimizer": json.dumps(metadata, allow_nan=False),
-    }
     checksum = hashlib.sha256()
-    for block in _blocks(marks, buffers, TensorInfo(_CHECKSUM, "uint8", (_CHECKSUM_BYTES,))):
+    for block in chain([header_of(metadata, buffers)], _blocks(buffers)):
         checksum.update(block)
         file.write(block)
     file.write(checksum.digest())
@@ -69,17 +67,32 @@ def write(file: BinaryIO, metadata: Mapping[str, Any], buffers: Mapping[str, Buf
 
 def write_tensors(file: BinaryIO, buffers: Mapping[str, Buffer]) -> None:
     """A plain safetensors file of just these tensors."""
-    file.writelines(_blocks({}, buffers))
+    file.write(_header({}, buffers))
+    file.writelines(_blocks(buffers))
 
 
-def _blocks(
-    marks: Mapping[str, str], buffers: Mapping[str, Buffer], *trailing: TensorInfo
-) -> Iterator[bytes]:
-    # Widest type first: the format allows no gaps, and this keeps every tensor aligned.
-    ordered = dict(sorted(buffers.items(), key=lambda item: -item[1].dtype.itemsize))
-    tensors = [TensorInfo(name, b.dtype.name, b.shape) for name, b in ordered.items()]
-    yield _header(marks, [*tensors, *trailing])
-    for buffer in ordered.values():
+def header_of(metadata: Mapping[str, Any], buffers: Mapping[str, Buffer]) -> bytes:
+    marks = {
+        "format": FORMAT,
+        "format_version": str(VERSION),
+        "optimizer": json.dumps(metadata, allow_nan=False),
+    }
+    return _header(marks, buffers, TensorInfo(_CHECKSUM, "uint8", (_CHECKSUM_BYTES,)))
+
+
+def brief(error: Exception) -> str:
+    """An error that may quote a long stretch of a file."""
+    text = repr(error)
+    return text if len(text) <= 300 else f"{text[:300]}..."
+
+
+def _ordered(buffers: Mapping[str, Buffer]) -> dict[str, Buffer]:
+    """Widest type first: the format allows no gaps, and this keeps every tensor aligned."""
+    return dict(sorted(buffers.items(), key=lambda item: -item[1].dtype.itemsize))
+
+
+def _blocks(buffers: Mapping[str, Buffer]) -> Iterator[bytes]:
+    for buffer in _ordered(buffers).values():
         for start, stop in buffer.chunks():
             chunk = buffer.read(start, stop).view(np.uint8)
             # Copies, so the checksum holds even if another process is writing to the array.
@@ -87,10 +100,11 @@ def _blocks(
                 yield chunk[offset : offset + _BLOCK_BYTES].tobytes()
 
 
-def _header(marks: Mapping[str, str], tensors: list[TensorInfo]) -> bytes:
+def _header(marks: Mapping[str, str], buffers: Mapping[str, Buffer], *last: TensorInfo) -> bytes:
+    tensors = [TensorInfo(name, b.dtype.name, b.shape) for name, b in _ordered(buffers).items()]
     entries: dict[str, Any] = {"__metadata__": marks}
     end = 0
-    for tensor in tensors:
+    for tensor in (*tensors, *last):
         start, end = end, end + tensor.nbytes
         entries[tensor.name] = {
             "dtype": _CODES[tensor.dtype],
@@ -108,8 +122,8 @@ class Reader:
     Every read goes through one descriptor, so a save to the same path meanwhile does no harm.
     """
 
-    def __init__(self, file: BinaryIO, path: str) -> None:
-        self._file, self._path = file, path
+    def __init__(self, file: BinaryIO, path: str, longest_header: int) -> None:
+        self._file, self._path, self._longest = file, path, longest_header
         self._size = os.fstat(file.fileno()).st_size
         entries = self._read_header()
         marks = entries.pop("__metadata__", None)
@@ -117,10 +131,10 @@ class Reader:
         self.tensors: dict[str, TensorInfo] = {}
         self._offsets: dict[str, int] = {}
         try:
-            self.metadata: Any = json.loads(marks["optimizer"])
+            self.metadata: Any = bounded_json.parse(marks["optimizer"], longest_header)
             end = self._locate(entries, file.tell())
         except (KeyError, TypeError, ValueError) as error:
-            raise self.refusal(f"is corrupted: its header is malformed ({error!r})") from None
+            raise self.refusal(f"is corrupted: its header is malformed ({brief(error)})") from None
         if self._size != end:
             fault = "truncated" if self._size < end else "corrupted"
             raise self.refusal(f"is {fault}: it has {self._size} bytes, and should have {end}")
@@ -161,16 +175,22 @@ class Reader:
             raise self.refusal("is corrupted, or not a checkpoint: it has no safetensors header")
         if _LENGTH_BYTES + length > self._size:
             raise self.refusal("is truncated or corrupted: it ends inside its header")
+        if length > self._longest:
+            raise self.refusal(
+                f"has a header of {length:,} bytes, and the limit is {self._longest:,}"
+            )
         try:
-            return json.loads(b"{" + self._file.read(length - 1))
-        except (ValueError, RecursionError):
+            return bounded_json.parse("{" + self._file.read(length - 1).decode(), self._longest)
+        except (json.JSONDecodeError, UnicodeDecodeError):
             raise self.refusal("is corrupted: its header is not valid JSON") from None
+        except ValueError as error:
+            raise self.refusal(f"is corrupted: in its header, {error}") from None
 
     def _read_version(self, marks: Any) -> int:
         match marks:
             case {"format": mark, "format_version": str(version)} if mark == FORMAT:
-                if not version.isdecimal() or int(version) < 1:
-                    raise self.refusal(f"is corrupted: its format version is {version!r}")
+                if not version.isdecimal() or len(version) > 9 or int(version) < 1:
+                    raise self.refusal(f"is corrupted: its format version is {version[:20]!r}")
                 if int(version) > VERSION:
                     raise self.refusal(
                         f"has the newer format version {version}, and this release reads up to "
@@ -184,8 +204,12 @@ class Reader:
         end = 0
         for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
             tensor = TensorInfo(name, _DTYPES[entry["dtype"]], tuple(entry["shape"]))
-            sized = all(type(size) is int and size > 0 for size in tensor.shape)
-            if not sized or entry["data_offsets"] != [end, end + tensor.nbytes]:
+            sized = all(type(size) is int and 0 < size < 2**63 for size in tensor.shape)
+            if (
+                len(tensor.shape) > _HIGHEST_RANK
+                or not sized
+                or entry["data_offsets"] != [end, end + tensor.nbytes]
+            ):
                 raise ValueError(f"the shape and the offsets of {name!r} disagree")
             self.tensors[name], self._offsets[name] = tensor, origin + end
             end += tensor.nbytes

@@ -11,7 +11,8 @@ from typing import Any
 from ort_optim.checkpoint.contents import Contents, Progress, can_save, decode_rate
 from ort_optim.checkpoint.format import TensorInfo
 from ort_optim.devices.buffers import Buffer
-from ort_optim.graph.groups import Group, listed
+from ort_optim.graph.groups import Group
+from ort_optim.names import listed
 from ort_optim.rules import Rate
 
 # These only fill fresh state, which a load overwrites.
@@ -74,15 +75,18 @@ def _check_rule(name: str, saved: Mapping[str, Any], group: Group) -> None:
     rule, options = type(group.rule).__name__, group.rule.options()
     if saved["rule"] != rule:
         raise _misfit(f"parameter {name!r} has the rule", saved["rule"], rule)
+    # The checkpoint may be older than an option.
+    defaults = group.rule.default_options()
+    stored = {key: defaults[key] for key in options if key in defaults} | saved["options"]
     changed = [
         key
-        for key in options | saved["options"]
-        if key not in _INITIAL_OPTIONS and saved["options"].get(key) != options.get(key)
+        for key in options | stored
+        if key not in _INITIAL_OPTIONS and stored.get(key) != options.get(key)
     ]
     if changed:
         before, now = (
             ", ".join(f"{key}={values.get(key)!r}" for key in changed)
-            for values in (saved["options"], options)
+            for values in (stored, options)
         )
         raise _misfit(f"the {rule} of parameter {name!r} has", before, now)
 

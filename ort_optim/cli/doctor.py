@@ -5,35 +5,49 @@ from __future__ import annotations
 import platform
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import onnx
+from onnx.reference import ReferenceEvaluator
 
 from ort_optim import __version__, kernels
+from ort_optim.cli.placement import data_nodes_on_cpu
 from ort_optim.devices.cuda import Cuda
 from ort_optim.devices.ort import onnxruntime
-from ort_optim.rules import SGD, Adagrad, AdamW, EnsembleRowwiseAdagrad, RowwiseAdagrad, Rule
+from ort_optim.graph.build import build_graph
+from ort_optim.graph.contract import read_contract
+from ort_optim.graph.params import Param
+from ort_optim.rules import (
+    Rule,
+    trial_rules,
+)
+from ort_optim.rules.operators import operator_name
 from ort_optim.runtime.gradients import SparseGrad
 from ort_optim.runtime.optimizer import Optimizer
-from ort_optim.runtime.placement import data_nodes_on_cpu
 from ort_optim.runtime.selection import open_device
 
 START = np.array([[1, 2], [3, 4]], np.float32)
 GRADIENT = np.array([[1, -2], [3, 0.5]], np.float32)
 STEPS = 3
+RATE = 0.5
 
-_ensemble = partial(EnsembleRowwiseAdagrad, lr=0.5, step_ema=1, step_swap=2)
 
-# The weights after steps with the gradients 1, 2 and 3 times GRADIENT, worked out in float64.
-KNOWN: list[tuple[Rule, list[float]]] = [
-    (Adagrad(lr=0.5), [-0.348105, 3.348105, 1.651895, 2.651895]),
-    (RowwiseAdagrad(lr=0.5), [0.147383, 3.705234, 1.119431, 3.686572]),
-    (_ensemble(mode="counter"), [0.430931, 3.138138, 1.744836, 3.790806]),
-    (_ensemble(mode="iteration"), [0.430931, 3.138138, 1.744836, 3.790806]),
-    (_ensemble(mode="table"), [0.33712, 3.32576, 1.537923, 3.75632]),
-    (AdamW(lr=0.5), [-0.469116, 3.424341, 1.501033, 2.486108]),
-    (SGD(lr=0.5, momentum=0.5), [-2.875, 9.75, -8.625, 2.0625]),
-]
+def expected_weights(rule: Rule) -> np.ndarray:
+    """After steps with the gradients 1, 2, ... times GRADIENT, by ONNX's own NumPy evaluator."""
+    model = build_graph({"w": Param(START.shape)}, rule)
+    evaluator, [entry] = ReferenceEvaluator(model), read_contract(model)["parameters"]
+    feeds: dict[str, Any] = {"w": START, "learning_rate": np.array(RATE, np.float32)}
+    feeds["momentum"] = np.array(rule.initial_momentum() or 0, np.float32)
+    for slot in entry["state"].values():
+        initial = START if slot["initial"] == "weights" else slot["initial"]
+        feeds[slot["input"]] = np.full(slot["shape"], initial, slot["dtype"])
+    tensors = [entry["weights"], *entry["state"].values()]
+    for step in range(1, STEPS + 1):
+        feeds |= {"step": np.array(step), entry["gradient"]["inputs"]["values"]: step * GRADIENT}
+        results = evaluator.run([tensor["output"] for tensor in tensors], feeds)
+        feeds |= zip((tensor["input"] for tensor in tensors), results, strict=True)
+    return feeds["w"].ravel()
 
 
 def run_doctor(device: str) -> int:
@@ -51,14 +65,16 @@ def run_doctor(device: str) -> int:
     except kernels.MissingKernelsError as error:
         print(f"fused kernels: none; {error}")
     else:
-        paths.append("fused")
         faults += _check("fused kernels load", partial(_library_problem, opened.kind))
+        paths += [] if faults else ["fused"]
 
     for path in paths:
-        for rule, expected in KNOWN:
-            mode = f" ({rule.mode})" if isinstance(rule, EnsembleRowwiseAdagrad) else ""
-            label = f"{path} {type(rule).__name__}{mode}"
-            faults += _check(label, partial(_numbers_problem, rule, expected, device, path))
+        for name, rule in trial_rules(RATE).items():
+            label = f"{path} {name}"
+            if path == "fused" and operator_name(rule) not in kernels.load(opened.kind).operators:
+                print(f"none  {label}: it has only its portable body")
+                continue
+            faults += _check(label, partial(_numbers_problem, rule, device, path))
             if opened.kind == "cuda":
                 problem = partial(_placement_problem, rule, device, path)
                 faults += _check(f"{label} keeps its data on the GPU", problem)
@@ -80,7 +96,7 @@ def _library_problem(kind: str) -> None:
     print(f"fused kernels: {library.variant}, from {library.path}")
 
 
-def _numbers_problem(rule: Rule, expected: list[float], device: str, path: str) -> str | None:
+def _numbers_problem(rule: Rule, device: str, path: str) -> str | None:
     params = {kind: START.copy() for kind in ("dense", "sparse", "pooled")}
     optimizer = Optimizer(params, rule, device=device, kernels=path)
     for step in range(1, STEPS + 1):
@@ -92,6 +108,7 @@ def _numbers_problem(rule: Rule, expected: list[float], device: str, path: str) 
                 "pooled": SparseGrad([0, 0, 1], g, offsets=[0, 2, 3], pooling="mean"),
             }
         )
+    expected = expected_weights(rule)
     for kind, weights in optimizer.params.items():
         actual = np.asarray(weights).ravel()
         if not np.allclose(actual, expected, rtol=0, atol=1e-4):

@@ -51,6 +51,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("on-device and train-step").add_argument
     add("--loss", help=f"{', '.join(LOSSES)}, or a scalar output of the model")
     add("--prediction", metavar="NAME", help="the output of the model that the loss is taken of")
+    add("--class-axis", type=int, metavar="AXIS", help="where cross_entropy finds the classes")
 
 
 def _rules_help() -> str:
@@ -70,6 +71,7 @@ def _run(args: argparse.Namespace) -> int:
         flags=_as_config(args),
         loss=args.loss,
         prediction=args.prediction,
+        class_axis=args.class_axis,
     )
     for path in TARGETS[args.target](request):
         print(f"wrote {path}")

@@ -8,10 +8,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from ort_optim import bounded_json
 from ort_optim.checkpoint.files import read_summary
 from ort_optim.cli import reports
-from ort_optim.cli.outline import read_outline
 from ort_optim.graph import contract
+from ort_optim.model.storage import open_model
 from ort_optim.schedules.base import METADATA_KEY as _SCHEDULE_KEY
 from ort_optim.training import on_device
 
@@ -42,14 +43,14 @@ def _is_safetensors(path: Path) -> bool:
 
 
 def _graph(path: Path) -> tuple[dict[str, Any], list[str]]:
-    model = read_outline(path)
+    model = open_model(path)
     entries = {entry.key: entry.value for entry in model.metadata_props}
     try:
         if _SCHEDULE_KEY in entries:
-            metadata = json.loads(entries[_SCHEDULE_KEY])
+            metadata = bounded_json.parse(entries[_SCHEDULE_KEY])
             return metadata, list(reports.schedule(metadata, model.graph))
         if on_device.METADATA_KEY in entries:
-            metadata = json.loads(entries[on_device.METADATA_KEY])
+            metadata = bounded_json.parse(entries[on_device.METADATA_KEY])
             return metadata, list(reports.on_device(metadata))
         metadata = contract.read_contract(model)
         return metadata, list(reports.step(metadata, model.graph))

@@ -4,16 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from fnmatch import fnmatchcase
 
 import numpy as np
 import onnx
 
 from ort_optim.cli.settings import Settings
 from ort_optim.cli.syntax import parse_parameter
-from ort_optim.graph.groups import listed
 from ort_optim.graph.params import WEIGHT_TYPES, Param
 from ort_optim.model import parameters, storage
+from ort_optim.names import select
 
 
 def from_model(outline: onnx.ModelProto, settings: Settings) -> dict[str, Param]:
@@ -25,7 +24,8 @@ def from_model(outline: onnx.ModelProto, settings: Settings) -> dict[str, Param]
     }
     if not (names := parameters.find(outline, blanks)):
         raise ValueError("the model has no floating-point weights among its initializers")
-    names -= _frozen(settings, blanks)
+    frozen = _frozen(settings, blanks)
+    names -= frozen
     trained = {name: blank for name, blank in blanks.items() if name in names}
     for name, blank in trained.items():
         if blank.dtype.name not in WEIGHT_TYPES:
@@ -34,7 +34,7 @@ def from_model(outline: onnx.ModelProto, settings: Settings) -> dict[str, Param]
                 "or leave it out with --frozen"
             )
     params = {name: Param(blank.shape, dtype=blank.dtype) for name, blank in trained.items()}
-    return _with_gradients(params, settings)
+    return _with_gradients(params, settings, frozen)
 
 
 def from_arguments(texts: Sequence[str], settings: Settings) -> dict[str, Param]:
@@ -43,21 +43,24 @@ def from_arguments(texts: Sequence[str], settings: Settings) -> dict[str, Param]
         if name in params:
             raise ValueError(f"the parameter {name!r} is given twice")
         params[name] = param
-    for name in _frozen(settings, params):
+    frozen = _frozen(settings, params)
+    for name in frozen:
         del params[name]
-    return _with_gradients(params, settings)
+    return _with_gradients(params, settings, frozen)
 
 
 def _frozen(settings: Settings, names: Collection[str]) -> set[str]:
-    return {name for pattern in settings.frozen for name in _matches("frozen", pattern, names)}
+    return select("frozen", settings.frozen, names, "the parameters")
 
 
-def _with_gradients(params: Mapping[str, Param], settings: Settings) -> dict[str, Param]:
+def _with_gradients(
+    params: Mapping[str, Param], settings: Settings, frozen: Collection[str]
+) -> dict[str, Param]:
     """Of several patterns of one kind, the first that matches wins, as with groups."""
     changed: dict[str, Param] = {}
     for kind, patterns in settings.gradients.items():
         for pattern, options in patterns.items():
-            for name in _matches(kind, pattern, params):
+            for name in sorted(select(kind, [pattern], params, "the parameters", frozen)):
                 try:
                     param = replace(params[name], **{"gradient": kind, **options})
                 except (TypeError, ValueError) as error:
@@ -65,9 +68,3 @@ def _with_gradients(params: Mapping[str, Param], settings: Settings) -> dict[str
                 if (earlier := changed.setdefault(name, param).gradient) != kind:
                     raise ValueError(f"{name!r} cannot be both {earlier} and {kind}")
     return {**params, **changed}
-
-
-def _matches(setting: str, pattern: str, names: Collection[str]) -> list[str]:
-    if matches := [name for name in names if name == pattern or fnmatchcase(name, pattern)]:
-        return matches
-    raise ValueError(f"{setting} {pattern!r} matches none of the parameters {listed(list(names))}")

@@ -33,7 +33,7 @@ def step(contract: Mapping[str, Any], graph: onnx.GraphProto) -> Iterator[str]:
     for parameter in contract["parameters"]:
         gradient = parameter["gradient"]
         weights.append(parameter["weights"]["input"])
-        details = {key: gradient[key] for key in ("pooling", "padding_idx")}
+        details = {key: gradient.get(key) for key in ("pooling", "padding_idx")}
         roles[weights[-1]] = (
             f"weights, group {parameter['group']}, {gradient['kind']} gradient "
             + _options({key: value for key, value in details.items() if value is not None})
@@ -62,7 +62,7 @@ def on_device(description: Mapping[str, Any]) -> Iterator[str]:
     if (version := description["version"]) > packing.VERSION:
         raise ValueError(f"the model has the newer version {version}; upgrade ort-optim")
     yield f"Optimizer model for ORT's on-device training, version {version}"
-    yield f"Options: nonfinite={description['nonfinite']}"
+    yield f"Options: nonfinite={description.get('nonfinite', 'raise')}"
     yield f"Learning rate to set: {description['learning_rate']}"
     for index, rule in enumerate(description["rules"]):
         yield f"\nRule {index}: {rule['rule']}, at {rule['rate_factor']:g} times that rate"

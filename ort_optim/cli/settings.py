@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from ort_optim import arguments
+from ort_optim.config import with_numbers
 from ort_optim.graph.checks import StepOptions
-from ort_optim.graph.groups import listed
+from ort_optim.names import listed
+from ort_optim.notices import warn
 from ort_optim.rules import RULES, Rule
 from ort_optim.schedules import schedule_from_config
 
@@ -38,15 +39,15 @@ def read_settings(config: Mapping[str, Any], flags: Mapping[str, Any]) -> Settin
     if "gradient_clipping" in config:  # DeepSpeed's name for clip_norm, where 0 turns it off.
         if "clip_norm" in config:
             raise ValueError("gradient_clipping and clip_norm are the same setting; keep one")
-        limit = config.pop("gradient_clipping")
+        limit = with_numbers(config.pop("gradient_clipping"))
         if "clip_norm" not in flags:
             _refuse_auto("", {"gradient_clipping": limit})
             config["clip_norm"] = arguments.number("gradient_clipping", limit) or None
     config |= flags
     if unknown := [key for key in config if key not in _KEYS]:
-        warnings.warn(f"these keys are not used: {listed(unknown, most=20)}", stacklevel=2)
+        warn(f"these keys are not used: {listed(unknown, most=20)}")
 
-    step = {key: config[key] for key in STEP_KEYS if key in config}
+    step = {key: with_numbers(config[key]) for key in STEP_KEYS if key in config}
     _refuse_auto("", step)
     return Settings(
         rules=_rules(config),
@@ -79,7 +80,7 @@ def _rules(config: Mapping[str, Any]) -> dict[str, Rule]:
 
 def _rule(place: str, block: Mapping[str, Any], scheduler: Any) -> Rule:
     kind = _rule_type(place, block.get("type"))
-    options = dict(_object(f"{place}.params", block.get("params", {})))
+    options = with_numbers(_object(f"{place}.params", block.get("params", {})))
     _object(kind.__name__, options, known=tuple(field.name for field in fields(kind)))
     if scheduler is not None and options.get("lr") == "auto":
         del options["lr"]
@@ -108,7 +109,7 @@ def _gradients(kind: str, value: Any) -> dict[str, Mapping[str, Any]]:
     if not isinstance(value, Mapping):
         return {pattern: {} for pattern in _patterns(kind, value)}
     return {
-        pattern: _object(f"{kind} {pattern!r}", options, known=GRADIENT_OPTIONS[kind])
+        pattern: _object(f"{kind} {pattern!r}", with_numbers(options), known=GRADIENT_OPTIONS[kind])
         for pattern, options in value.items()
     }
 

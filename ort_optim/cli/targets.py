@@ -14,10 +14,10 @@ import onnx
 
 from ort_optim.atomic import replacing
 from ort_optim.cli import parameters
-from ort_optim.cli.outline import read_outline
 from ort_optim.cli.settings import Settings, read_settings
 from ort_optim.config import read_json
 from ort_optim.graph.build import build_graph
+from ort_optim.model.storage import open_outline
 from ort_optim.schedules import schedule_from_config
 from ort_optim.trainer.step_graph import export_train_step
 from ort_optim.training import generate_artifacts
@@ -37,6 +37,7 @@ class Request:
     flags: Mapping[str, Any]
     loss: str | None
     prediction: str | None
+    class_axis: int | None
 
     @cached_property
     def model(self) -> Path | None:
@@ -50,7 +51,7 @@ class Request:
     def outline(self) -> onnx.ModelProto:
         if self.model is None:
             raise ValueError(f"--target {self.target} needs the path of one ONNX model")
-        return read_outline(self.model)
+        return open_outline(self.model)
 
     def settings(self) -> Settings:
         return read_settings(read_json(self.config) if self.config else {}, self.flags)
@@ -73,7 +74,9 @@ class Request:
 
 
 def _optimizer(request: Request) -> list[Path]:
-    request.refuse(loss=request.loss, prediction=request.prediction)
+    request.refuse(
+        loss=request.loss, prediction=request.prediction, class_axis=request.class_axis is not None
+    )
     if not request.sources:
         raise ValueError("give an ONNX model, or parameters as NAME:SHAPE")
     settings = request.settings()
@@ -86,7 +89,13 @@ def _optimizer(request: Request) -> list[Path]:
 
 def _schedule(request: Request) -> list[Path]:
     if request.config is None or any(
-        (request.sources, request.flags, request.loss, request.prediction)
+        (
+            request.sources,
+            request.flags,
+            request.loss,
+            request.prediction,
+            request.class_axis is not None,
+        )
     ):
         raise ValueError("--target schedule takes --config and --output, and nothing else")
     return _save(request, schedule_from_config(request.config).to_onnx())
@@ -109,6 +118,7 @@ def _on_device(request: Request) -> list[Path]:
             artifact_directory=request.output,
             loss_input_names=[request.prediction] if request.prediction else None,
             nonfinite=nonfinite,
+            class_axis=request.class_axis,
         )
     return files
 
@@ -138,6 +148,7 @@ def _train_step(request: Request) -> list[Path]:
         loss=loss,
         frozen=settings.frozen,
         output=request.prediction,
+        class_axis=-1 if request.class_axis is None else request.class_axis,
         **asdict(settings.step),
     )
     return files
@@ -151,6 +162,8 @@ def _model_and_loss(request: Request, files: Sequence[Path]) -> tuple[Path, str]
         raise ValueError(f"--target {request.target} needs --loss")
     if request.prediction not in (None, *outputs):
         raise ValueError(f"--prediction {request.prediction!r} is none of the outputs {outputs}")
+    if request.class_axis is not None and request.loss != "cross_entropy":
+        raise ValueError("--class-axis has no use unless the loss is cross_entropy")
     request.protect_inputs(files)
     assert request.model is not None
     return request.model, request.loss
@@ -158,7 +171,7 @@ def _model_and_loss(request: Request, files: Sequence[Path]) -> tuple[Path, str]
 
 def _save(request: Request, model: onnx.ModelProto) -> list[Path]:
     request.protect_inputs([request.output])
-    with replacing(str(request.output)) as file:
+    with replacing(request.output) as [file]:
         file.write(model.SerializeToString())
     return [request.output]
 

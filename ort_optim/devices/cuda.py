@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import os
 import sys
 import threading
 import weakref
@@ -15,8 +16,9 @@ import numpy as np
 
 from ort_optim.devices import cuda_driver as driver
 from ort_optim.devices import foreign
-from ort_optim.devices.base import Device, check_convertible, converted, host_array
+from ort_optim.devices.base import Device
 from ort_optim.devices.buffers import Buffer
+from ort_optim.devices.conversion import check_convertible, converted, host_array
 from ort_optim.devices.ort import Provider, onnxruntime
 
 PROVIDER = "CUDAExecutionProvider"
@@ -27,11 +29,15 @@ class _Context:
 
     def __init__(self, card: int) -> None:
         self._handle = driver.get("cuDevicePrimaryCtxRetain", card)
-        self._thread = threading.local()
+        self._thread, self._process = threading.local(), os.getpid()
 
     def __enter__(self) -> None:
         depth = getattr(self._thread, "depth", 0)
         if not depth:
+            if os.getpid() != self._process:
+                raise RuntimeError(
+                    "a forked child cannot use its parent's GPU; start the process with 'spawn'"
+                )
             driver.call("cuCtxPushCurrent_v2", self._handle)
         self._thread.depth = depth + 1
 
@@ -42,8 +48,9 @@ class _Context:
 
     def release_with(self, owner: object, function: str, handle: int) -> None:
         def release() -> None:
-            with self:
-                driver.call(function, handle)
+            if os.getpid() == self._process:
+                with self:
+                    driver.call(function, handle)
 
         weakref.finalize(owner, release).atexit = False
 
@@ -129,6 +136,7 @@ class Cuda(Device):
             buffer = self.zeros(values.shape, values.dtype)
             buffer.assign(values)
             return buffer
+        foreign.refuse_unwritable(what, array)
         memory = self._memory(what, array)
         if not (memory.writable and memory.contiguous):
             raise ValueError(
@@ -142,6 +150,7 @@ class Cuda(Device):
     def borrow(self, what: str, array: Any, dtype: np.dtype) -> np.ndarray | Buffer:
         if not foreign.is_on_gpu(array):
             return converted(what, array, dtype)
+        array = foreign.resolved(array)
         memory = self._memory(what, array)
         if 0 in memory.shape:
             return np.empty(memory.shape, dtype)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import math
+import mmap
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ Stream: TypeAlias = int | Callable[[int], int]
 _DL_CPU, _DL_CUDA, _DL_PINNED, _DL_MANAGED = 1, 2, 3, 13
 _DL_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex"}
 _DL_BOOL = 6
+_DL_READ_ONLY_OR_COPIED = 3
 
 
 class _DLTensor(ctypes.Structure):
@@ -32,6 +34,16 @@ class _DLTensor(ctypes.Structure):
         ("shape", ctypes.POINTER(ctypes.c_int64)),
         ("strides", ctypes.POINTER(ctypes.c_int64)),
         ("byte_offset", ctypes.c_uint64),
+    )
+
+
+class _DLVersioned(ctypes.Structure):
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("context", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+        ("tensor", _DLTensor),
     )
 
 
@@ -79,31 +91,61 @@ class Memory:
         return np.asarray(self).view(self.dtype)
 
 
-def _is_tensor(array: Any) -> bool:
+def is_tensor(array: Any) -> bool:
     """Whether it is PyTorch's, which is then imported already."""
     return isinstance(array, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
 def is_on_gpu(array: Any) -> bool:
-    if _is_tensor(array):
+    if is_tensor(array):
         return bool(array.is_cuda)
     if hasattr(array, "__dlpack_device__"):
         return array.__dlpack_device__()[0] in (_DL_CUDA, _DL_MANAGED)
     return hasattr(array, "__cuda_array_interface__")
 
 
-def host_view(array: Any) -> np.ndarray | None:
+def owner_of(array: Any) -> Any:
+    """What the memory of a NumPy array belongs to, past any views."""
+    while True:
+        if isinstance(array, memoryview):
+            array = array.obj
+        elif isinstance(array, np.ndarray) and array.base is not None:
+            array = array.base
+        else:
+            return array
+
+
+def resolved(array: Any) -> Any:
+    """PyTorch may negate or zero a tensor by a flag, which its memory and DLPack do not show."""
+    if is_tensor(array) and (array.is_neg() or array._is_zerotensor()):
+        return array.clone()
+    return array
+
+
+def refuse_unwritable(what: str, array: Any) -> None:
+    if is_tensor(array) and array.numel() and not array.is_sparse and not array.data_ptr():
+        raise ValueError(f"{what} has no memory: its storage was freed, or never made")
+    if is_tensor(array) and array.is_neg():
+        raise ValueError(
+            f"{what} is a negated view, so it cannot be updated in place; "
+            "pass tensor.resolve_neg(), and keep that tensor"
+        )
+
+
+def host_view(what: str, array: Any) -> np.ndarray | None:
     """A NumPy view of a host array of any library; None if it offers none."""
     if isinstance(array, np.ndarray):
+        if isinstance(owner := owner_of(array), mmap.mmap) and owner.closed:
+            raise ValueError(f"{what} lies in a memory map that was closed")
         return array
     if hasattr(array, "__dlpack__") and array.__dlpack_device__()[0] in (_DL_CPU, _DL_PINNED):
-        return _from_dlpack(array, None).on_host()
+        return _from_dlpack(resolved(array), None).on_host()
     return None
 
 
 def gpu_memory(array: Any, stream: int) -> Memory:
     """With DLPack, the array's library makes `stream` wait for its own work."""
-    if _is_tensor(array):  # Its DLPack export costs more than a small parameter's update.
+    if is_tensor(array):  # Its DLPack export costs more than a small parameter's update.
         return _from_tensor(array)
     if hasattr(array, "__dlpack__"):
         return _from_dlpack(array, stream)
@@ -151,8 +193,7 @@ def _from_dlpack(array: Any, stream: int | None) -> Memory:
     if getattr(array, "requires_grad", False):
         array = array.detach()
     # The capsule is never consumed: its destructor releases the array when the view goes.
-    capsule = array.__dlpack__() if stream is None else array.__dlpack__(stream=stream)
-    tensor = _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor"))
+    capsule, tensor, flags = _exported(array, {} if stream is None else {"stream": stream})
     if tensor.code == _DL_BOOL:
         dtype = np.dtype(np.bool_)
     elif tensor.code in _DL_KINDS:
@@ -169,14 +210,30 @@ def _from_dlpack(array: Any, stream: int | None) -> Memory:
         strides,
         capsule,
         # JAX exports its immutable arrays without saying so.
-        writable=hasattr(array, "__setitem__") and not hasattr(array, "at"),
+        writable=hasattr(array, "__setitem__")
+        and not hasattr(array, "at")
+        and not flags & _DL_READ_ONLY_OR_COPIED,
         card=tensor.device_id,
     )
 
 
+def _exported(array: Any, options: dict[str, int]) -> tuple[Any, _DLTensor, int]:
+    """A capsule, its tensor and its flags. Only DLPack 1.0 can describe a read-only array."""
+    try:
+        capsule = array.__dlpack__(**options)
+    except BufferError as error:
+        try:
+            capsule = array.__dlpack__(**options, max_version=(1, 0))
+        except TypeError:
+            raise error from None
+        managed = _DLVersioned.from_address(_capsule_pointer(capsule, b"dltensor_versioned"))
+        return capsule, managed.tensor, managed.flags
+    return capsule, _DLTensor.from_address(_capsule_pointer(capsule, b"dltensor")), 0
+
+
 def packed_copy(array: Any, dtype: np.dtype) -> Any:
     """A contiguous GPU copy of another type, made by the array's own library."""
-    if _is_tensor(array):
+    if is_tensor(array):
         return array.detach().to(getattr(sys.modules["torch"], dtype.name)).contiguous()
     if not hasattr(array, "astype"):
         raise TypeError(f"a {type(array).__name__} on the GPU must be contiguous {dtype.name}")

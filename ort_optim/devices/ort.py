@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import traceback
 from pathlib import Path
 from typing import Any
 
 import onnx
+
+from ort_optim import forks
 
 OLDEST = (1, 19, 2)
 _OLDEST_WITH_BFLOAT16 = (1, 20, 0)
@@ -51,11 +54,16 @@ def open_session(
     library: Path | None,
     threads: int | None,
     profile: str | None = None,
+    arena: bool = True,
 ) -> Any:
-    """A session on exactly this provider. `profile` is a file prefix for ORT's trace."""
+    """A session on exactly this provider. `profile` is a file prefix for ORT's trace.
+
+    With an `arena`, it keeps its working memory between runs.
+    """
     module = onnxruntime()
     options = module.SessionOptions()
     options.intra_op_num_threads = threads or 0
+    options.enable_cpu_mem_arena = arena
     options.log_severity_level = 4  # Errors arrive as exceptions.
     # ORT would keep a memory plan for every batch size that it meets.
     options.enable_mem_pattern = False
@@ -68,6 +76,7 @@ def open_session(
     session = module.InferenceSession(
         model.SerializeToString(), options, providers=[provider], enable_fallback=0
     )
+    forks.never_free_in_a_child(session)
     session.disable_fallback()
     if provider[0] not in session.get_providers():
         raise RuntimeError(
@@ -75,3 +84,12 @@ def open_session(
             "that is missing. `pip install 'onnxruntime-gpu[cuda,cudnn]'` brings CUDA and cuDNN"
         )
     return session
+
+
+def is_failed_run(error: BaseException) -> bool:
+    """Whether ORT raised this from a run, and not a signal handler once the run had returned."""
+    *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+    kind = type(error)
+    return frame.f_globals.get("__name__", "").startswith("onnxruntime") and (
+        kind in (RuntimeError, MemoryError) or kind.__module__.startswith("onnxruntime")
+    )

@@ -1,4 +1,4 @@
-"""Assemble a whole optimizer step as one ONNX model."""
+"""Assemble a whole optimizer step from its phases."""
 
 from __future__ import annotations
 
@@ -18,7 +18,9 @@ from ort_optim.graph.contract import describe_rate, write_contract
 from ort_optim.graph.functions import Functions
 from ort_optim.graph.groups import Group, Rules, assign_groups
 from ort_optim.graph.params import Param
+from ort_optim.graph.phases import RecordedStep
 from ort_optim.graph.update import WEIGHTS, update
+from ort_optim.ir import edges
 from ort_optim.ir.recorder import Recorder, Shape, Tensor, make_model, value_info
 
 
@@ -45,15 +47,15 @@ def build_graph(
             raise TypeError(f"parameter {name!r} needs a Param(shape), got {type(param).__name__}")
     groups = assign_groups({name: param.shape for name, param in params.items()}, rules)
     options = StepOptions(nonfinite, clip_norm, clip_value, loss_scale)
-    return optimizer_graph(params, groups, options)
+    return optimizer_step(params, groups, options).model
 
 
-def optimizer_graph(
+def optimizer_step(
     params: Mapping[str, Param],
     groups: Sequence[Group],
     options: StepOptions,
     fused: Collection[str] = (),
-) -> onnx.ModelProto:
+) -> RecordedStep:
     """A step whose gradients are inputs. `params` may leave out members of `groups`."""
     graph = StepGraph(Recorder(), groups, options, fused)
     weights = {name: graph.input(name, param.dtype, param.shape) for name, param in params.items()}
@@ -150,16 +152,21 @@ class StepGraph:
             gradient["weights"] = self.input(f"{stem}.weights", np.float32, [entries])
         return gradient
 
-    def finish(self, loss: Tensor | None = None, **contract: Any) -> onnx.ModelProto:
-        """The model. `contract` adds entries to its metadata.
+    def finish(self, loss: Tensor | None = None, **contract: Any) -> RecordedStep:
+        """Record the phases that follow the gradients. `contract` adds entries to the metadata.
 
         With a `loss`, no weight is written until that and every gradient are computed, and a
         loss that is not finite refuses the step as if it were one more parameter's gradient.
         """
-        recorder, options = self.recorder, self._options
-        first_node = len(recorder.nodes)
+        results = self._computed(loss)
         loss_scale = self._scalar(self.scalars, "loss_scale", np.float32(1))
         reports, gradients = self._check(loss, loss_scale)
+        results["check"] = [value_info(report, [None]) for report in reports]
+        for name, parts in gradients.items():
+            if "rows" in parts:
+                row = self._parameters[name].param.shape[1:]
+                shapes: dict[str, Shape] = {"grad": [None, *row], "rows": [None], "count": [1]}
+                results["check"] += [value_info(parts[role], shapes[role]) for role in parts]
 
         step = self.scalars["step"]
         rates = [
@@ -167,36 +174,64 @@ class StepGraph:
             for rate in self._rates
         ]
         scale = checks.gate(
-            self._functions, self._status, step, loss_scale, rates, reports, options
+            self._functions, self._status, step, loss_scale, rates, reports, self._options
         )
-        for name, p in self._parameters.items():
-            inputs = {
-                "status": self._status,
-                "learning_rate": rates[p.group][0],
-                "momentum": rates[p.group][1],
-                "step": step,
-                "scale": scale,
-                "seed": self._scalar(self.scalars, "seed", np.int64(0)),
-                **p.tensors,
-                **gradients[name],
-            }
-            rule, outputs = self._groups[p.group].rule, list(p.outputs.values())
-            update(self._functions, name, p.param, rule, options, inputs, outputs)
+        status = value_info(self._status, ())
+        results["decide"] = [status, value_info(scale, ())]
+        self._apply(rates, scale, gradients)
+        results["apply"] = self.outputs
 
         # ORT cannot infer the output types of a fused operator, so every one is declared.
-        between = {t.name: t for t in (scale, *reports)}
-        between |= {t.name: t for parts in gradients.values() for t in parts.values()}
-        written = [name for node in recorder.nodes[first_node:] for name in node.output]
+        between = [
+            helper.make_tensor_value_info(value.name, value.type.tensor_type.elem_type, None)
+            for value in (*results["check"], results["decide"][1])
+        ]
+        outputs = [*self.outputs, status]
         graph = helper.make_graph(
-            recorder.nodes,
-            "step",
-            self.inputs,
-            [*self.outputs, value_info(self._status, ())],
-            value_info=[value_info(between[name], None) for name in written if name in between],
+            self.recorder.nodes, "step", self.inputs, outputs, value_info=between
         )
         model = make_model(graph, self._functions.protos)
         write_contract(model, {**self._contract(), **contract})
-        return model
+        return RecordedStep(model, results)
+
+    def _computed(self, loss: Tensor | None) -> dict[str, list[onnx.ValueInfoProto]]:
+        """The results of the phases that were recorded before the step's own."""
+        learned = {p.tensors[WEIGHTS].name for p in self._parameters.values()}
+        for node in self.recorder.nodes:
+            if not learned.isdisjoint(edges.reads(node)):
+                learned.update(node.output)
+        lookup, gradients = [], [] if loss is None else [value_info(loss, ())]
+        for p in self._parameters.values():
+            shape = p.param.shape
+            for role, tensor in p.gradient.items():
+                whole = role == "values" and p.param.gradient in ("dense", "rows")
+                rest = shape[1:] if role == "values" else ()
+                value = value_info(tensor, shape if whole else [None, *rest])
+                gradients.append(value)
+                if role == "indices" and tensor.name not in learned:
+                    lookup.append(value)
+        return {"lookup": lookup, "gradients": gradients}
+
+    def _apply(
+        self,
+        rates: Sequence[tuple[Tensor, Tensor]],
+        scale: Tensor,
+        gradients: Mapping[str, Mapping[str, Tensor]],
+    ) -> None:
+        for name, p in self._parameters.items():
+            scalars = {
+                "status": self._status,
+                "learning_rate": rates[p.group][0],
+                "momentum": rates[p.group][1],
+                "step": self.scalars["step"],
+                "scale": scale,
+                "seed": self._scalar(self.scalars, "seed", np.int64(0)),
+            }
+            rule, outputs = self._groups[p.group].rule, list(p.outputs.values())
+            update(
+                self._functions, name, p.param, rule, self._options,
+                scalars, p.tensors, gradients[name], outputs,
+            )  # fmt: skip
 
     def _check(
         self, loss: Tensor | None, loss_scale: Tensor
@@ -228,6 +263,13 @@ class StepGraph:
                 reports += checks.check_gradients(
                     functions, numbers[next(iter(run))], pairs, loss_scale, options
                 )
+        for name, p in self._parameters.items():
+            slots = self._groups[p.group].rule.slots()
+            others = [(p.tensors[slot.name], slot.per_row) for slot in slots]
+            if p.param.gradient == "dense":
+                others.append((p.gradient["values"], False))
+            if others and any(isinstance(size, str) for size in p.param.shape):
+                reports.append(checks.check_shapes(name, p.tensors[WEIGHTS], others))
         if loss is not None:
             plain = replace(options, clip_norm=None, loss_scale=False)
             one = self.recorder.constant(1, np.float32)

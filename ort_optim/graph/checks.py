@@ -114,10 +114,26 @@ def coalesce_gradient(
         outputs,
         attributes,
         body,
-        rank=len(param.shape),
+        variant=len(param.shape),
         linked={"parameter": number},
     )
     return report, summed
+
+
+def check_shapes(name: str, weights: Tensor, others: Sequence[tuple[Tensor, bool]]) -> Tensor:
+    """An empty report, or a failed run unless each of `others` is shaped like `weights`.
+
+    For a symbolic shape, which ORT does not check. Each tensor comes with whether it has only one
+    value a row.
+    """
+    recorder = weights.recorder
+    given = _joined([tensor.op("Shape") for tensor, _ in others])
+    wanted = _joined([weights.op("Shape", end=1 if per_row else None) for _, per_row in others])
+    wrong = (~given.equals(wanted)).cast(np.int64).op("ReduceSum") > 0
+    shape = wrong.where(np.int64(-2), np.int64(2))
+    # ORT's error quotes the node's name.
+    title = f"the state and the gradient of {name!r} must have the shape of its weights"
+    return recorder.op("Reshape", np.zeros(2, np.float32), shape, name=title)
 
 
 def _report_attributes(options: StepOptions) -> dict[str, bool]:

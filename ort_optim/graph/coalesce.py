@@ -33,7 +33,7 @@ class Coalesced:
 
 
 def coalesce(inputs: Mapping[str, Tensor], param: Param) -> Coalesced:
-    indices, values = inputs["indices"], inputs["values"]
+    indices, values = _own_copy(inputs["indices"]), inputs["values"]
     table_rows = inputs["weights"].op("Shape", end=1)
     row_axes = list(range(1, len(param.shape)))
 
@@ -68,7 +68,7 @@ def coalesce(inputs: Mapping[str, Tensor], param: Param) -> Coalesced:
         return Coalesced(summed, rows, count, _any(~allowed), None)
 
     if param.gradient == "pooled":
-        offsets = inputs["offsets"]
+        offsets = _own_copy(inputs["offsets"])
         bags = offsets.op("Shape") - 1
         values = _concat(exactly(values, shape_with(bags)), blank_row)
         bag, bad_offsets = _bag_of_each_index(offsets, n, bags)
@@ -91,6 +91,11 @@ def coalesce(inputs: Mapping[str, Tensor], param: Param) -> Coalesced:
     summed = flat.op("Reshape", shape_with(count + 1))
     summed = summed.op("ScatterND", count.op("Unsqueeze", [0]), blank_row)
     return Coalesced(summed, rows, count, _any(~allowed), bad_offsets)
+
+
+def _own_copy(vector: Tensor) -> Tensor:
+    """What is checked must be what is used, even if the caller is writing to its array."""
+    return _concat(vector, [0]).op("Slice", [0], [-1])
 
 
 def _bag_of_each_index(offsets: Tensor, n: Tensor, bags: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,12 +8,13 @@ from typing import Any
 
 import onnx
 
-from ort_optim import schedules
+from ort_optim import bounded_json, schedules
 from ort_optim.rules import Rate
 
 DOMAIN = "ort_optim"
 METADATA_KEY = "ort_optim"
 VERSION = 1
+_LONGEST = 1 << 26  # Enough for 100,000 parameters.
 
 # status = STATUS_BASE * (number of the parameter, or of the group for RATE) + cause
 STATUS_BASE = 100
@@ -53,7 +54,7 @@ def write_contract(model: onnx.ModelProto, contract: dict[str, Any]) -> None:
 def read_contract(model: onnx.ModelProto) -> dict[str, Any]:
     for entry in model.metadata_props:
         if entry.key == METADATA_KEY:
-            contract: dict[str, Any] = json.loads(entry.value)
+            contract: dict[str, Any] = bounded_json.parse(entry.value, _LONGEST)
             if contract["version"] > VERSION:
                 raise ValueError(
                     f"the graph has contract version {contract['version']}, and this release "

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import warnings
+from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -13,6 +13,8 @@ from onnx import helper
 from ort_optim.graph.contract import DOMAIN
 from ort_optim.ir.edges import prune
 from ort_optim.ir.recorder import OPSET, Recorder, Tensor
+from ort_optim.notices import warn
+from ort_optim.rules.operators import CUSTOM
 
 # A function has one body a model, so the second variant of `Adagrad` is called `Adagrad_2`.
 # The native libraries register this many names for each operator.
@@ -30,7 +32,8 @@ class Functions:
     def __init__(self, fused: Collection[str] = ()) -> None:
         self.protos: list[onnx.FunctionProto] = []
         self._fused = fused
-        self._variants: dict[str, dict[Hashable, str]] = {}
+        self._names: dict[Hashable, str] = {}
+        self._bodies: defaultdict[str, dict[Hashable, str]] = defaultdict(dict)
 
     def is_fused(self, name: str) -> bool:
         return name in self._fused
@@ -43,31 +46,38 @@ class Functions:
         attributes: Mapping[str, Any],
         body: Body,
         *,
-        rank: int = 0,
+        variant: Hashable = None,
         linked: Mapping[str, int] | None = None,
     ) -> None:
         """Call the operator `name`.
 
-        `body` may depend on the attributes, the input types and `rank`. It gets its inputs by
+        `body` may depend on the attributes, the input types and `variant`. It gets its inputs by
         name, and with them the `linked` attributes, which calls can vary while sharing a body.
         """
         linked = linked or {}
         if name not in self._fused:
-            variants = self._variants.setdefault(name, {})
             types = [(role, tensor.dtype.name) for role, tensor in inputs.items()]
-            key = repr((attributes, types, rank))
-            if key not in variants:
-                if len(variants) == FUSED_VARIANTS:
-                    warnings.warn(
-                        f"the graph uses {name} in more than {FUSED_VARIANTS} ways; a host that "
-                        "loads the native library runs the others as standard operators",
-                        stacklevel=2,
-                    )
-                variants[key] = f"{name}_{len(variants) + 1}" if variants else name
-                self.protos.append(_function(variants[key], inputs, attributes, linked, body))
-            name = variants[key]
+            use = name, repr((attributes, types))
+            if (use, variant) not in self._names:
+                function = _function(name, inputs, attributes, linked, body)
+                self._names[use, variant] = self._define(function, use)
+            name = self._names[use, variant]
         recorder = outputs[0].recorder
         recorder.node(name, list(inputs.values()), outputs, domain=DOMAIN, **attributes, **linked)
+
+    def _define(self, function: onnx.FunctionProto, use: Hashable) -> str:
+        """The name of an equal body for the same use, or else of this one."""
+        name, key = function.name, (use, function.SerializeToString())
+        bodies = self._bodies[name]
+        if key not in bodies:
+            if len(bodies) == FUSED_VARIANTS and not (self._fused or name.startswith(CUSTOM)):
+                warn(
+                    f"the graph uses {name} in more than {FUSED_VARIANTS} ways; a host that "
+                    "loads the native library runs the others as standard operators"
+                )
+            function.name = bodies[key] = f"{name}_{len(bodies) + 1}" if bodies else name
+            self.protos.append(function)
+        return bodies[key]
 
 
 def _function(

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from typing import TypeAlias
 
+from ort_optim.names import listed, matches
+from ort_optim.notices import warn
 from ort_optim.rules import Rule
 
 Rules: TypeAlias = Rule | Mapping[str, Rule]
@@ -22,14 +22,10 @@ class Group:
     names: tuple[str, ...]
 
 
-def listed(names: Sequence[str], most: int = 8) -> str:
-    """Names for an error message."""
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more
-
-
-def assign_groups(shapes: Mapping[str, Sequence[int | str]], rules: Rules) -> tuple[Group, ...]:
-    """Give each parameter to the first pattern that is its name or matches it as a glob."""
+def assign_groups(
+    shapes: Mapping[str, Sequence[int | str]], rules: Rules, frozen: Collection[str] = ()
+) -> tuple[Group, ...]:
+    """Give each parameter to the first pattern that matches it. None matches the `frozen`."""
     names = list(shapes)
     if not names:
         raise ValueError("there are no parameters to optimize")
@@ -44,13 +40,14 @@ def assign_groups(shapes: Mapping[str, Sequence[int | str]], rules: Rules) -> tu
             raise TypeError(f"a group's pattern must be a string, got {pattern!r}")
         if not isinstance(rule, Rule):
             raise TypeError(f"group {pattern!r} needs a rule such as Adagrad(lr=0.1), got {rule!r}")
-        matches = [name for name in names if name == pattern or fnmatchcase(name, pattern)]
-        if not matches:
+        if len({slot.name for slot in rule.slots()}) < len(rule.slots()):
+            raise ValueError(f"two slots of {type(rule).__name__} have the same name")
+        found = matches(pattern, shapes, frozen) if isinstance(rules, Mapping) else names
+        if not found:
             raise ValueError(f"pattern {pattern!r} matches none of the parameters {listed(names)}")
-        members = tuple(name for name in matches if name in left)
+        members = tuple(name for name in found if name in left)
         if not members and pattern != "*":
-            message = f"pattern {pattern!r} has no effect: earlier ones take {listed(matches)}"
-            warnings.warn(message, stacklevel=3)
+            warn(f"pattern {pattern!r} has no effect: earlier ones take {listed(found)}")
         for name in members:
             del left[name]
             if rule.rowwise and not shapes[name]:

@@ -9,12 +9,20 @@ import numpy as np
 
 from ort_optim.graph.checks import StepOptions
 from ort_optim.graph.functions import Functions
+from ort_optim.graph.ordering import needs, reads_precede_writes
 from ort_optim.graph.params import Param
 from ort_optim.graph.rounding import random_key, round_stochastically
 from ort_optim.ir.recorder import Tensor, count_up_to, exactly, size_of
+from ort_optim.names import listed
 from ort_optim.rules import Rule, State, Step
+from ort_optim.rules.operators import operator_attributes, operator_name
 
 WEIGHTS = "weights"
+
+
+# The operator's other inputs and attributes, which a slot's name must not hide.
+_TAKEN = {"status", "learning_rate", "momentum", "step", "scale", "seed", "salt"}
+_TAKEN |= {"grad", "rows", "count"}
 
 
 def update(
@@ -23,29 +31,45 @@ def update(
     param: Param,
     rule: Rule,
     options: StepOptions,
-    inputs: Mapping[str, Tensor],
+    scalars: Mapping[str, Tensor],
+    tensors: State,
+    gradient: Mapping[str, Tensor],
     outputs: Sequence[Tensor],
 ) -> None:
     """Call the rule's operator.
 
-    `inputs` are status, learning_rate, momentum, step, scale, seed, weights, the state, grad
-    and, unless that is dense, rows and count. `outputs` are the new weights and state.
+    `scalars` are status, learning_rate, momentum, step, scale and seed; `tensors` the weights and
+    the state; `gradient` is grad and, unless that is dense, rows and count. `outputs` are the new
+    weights and state.
     """
     attributes = {
-        **rule.attributes(),
+        **operator_attributes(rule),
         "sparse": param.gradient != "dense",
         "scaled": options.loss_scale or options.norm,
         "clip_value": options.clip_value or 0.0,
     }
+
+    def body(formal: Mapping[str, Tensor]) -> Sequence[Tensor]:
+        old = [formal[_role(slot)] for slot in tensors]
+        new = _Body(formal, param, rule, options, guarded=False).record()
+        writes = {before.name: after.name for before, after in zip(old, new, strict=True)}
+        if reads_precede_writes(old[0].recorder.nodes, writes):
+            return new
+        return _Body(formal, param, rule, options, guarded=True).record()
+
     functions.call(
-        type(rule).__name__,
-        inputs,
+        operator_name(rule),
+        {**scalars, **{_role(slot): tensor for slot, tensor in tensors.items()}, **gradient},
         outputs,
         attributes,
-        lambda formal: _Body(formal, param, rule, options).record(),
-        rank=len(param.shape) if rule.rowwise or param.needs_seed(rule) else 0,
+        body,
+        variant=(id(rule), len(param.shape)),
         linked={"salt": zlib.crc32(name.encode())},
     )
+
+
+def _role(slot: str) -> str:
+    return f"state/{slot}" if slot in _TAKEN else slot
 
 
 def row_squares(weights: Tensor, rank: int) -> Callable[[Tensor, bool], Tensor]:
@@ -79,39 +103,55 @@ class _Body:
 
     Each output is written by one node, `ScatterND` or `Where`, from the matching input. Bound
     onto that input, it is then updated in place, and a sparse step copies no table.
+
+    In a `guarded` body each input has one reader, which copies it and which its write depends on.
+    That orders reads before writes whatever the rule does.
     """
 
     def __init__(
-        self, inputs: Mapping[str, Tensor], param: Param, rule: Rule, options: StepOptions
+        self,
+        inputs: Mapping[str, Tensor],
+        param: Param,
+        rule: Rule,
+        options: StepOptions,
+        guarded: bool,
     ) -> None:
         self.inputs, self.param, self.rule, self.options = inputs, param, rule, options
+        self.guarded = guarded
         self.names = [WEIGHTS, *(slot.name for slot in rule.slots())]
+        self.tensors = {name: inputs[_role(name)] for name in self.names}
         self.per_row = {slot.name for slot in rule.slots() if slot.per_row}
         self.row_axes = list(range(1, len(param.shape)))
         self.applied = inputs["status"].equals(0)
 
     def record(self) -> Sequence[Tensor]:
-        tensors = {name: self.inputs[name] for name in self.names}
         due = self.rule.sweep_due(self.inputs["step"])
         write = self._dense if self.param.gradient == "dense" else self._sparse
-        return list((tensors | write(tensors, due)).values())
+        return list((self.tensors | write(self.tensors, due)).values())
+
+    def _if_applied(self, new: State, old: State) -> State:
+        # `Where` has no kernels for 16-bit floats on the CPU.
+        return {
+            name: self.applied.where(_wide(tensor), _wide(old[name])).cast(tensor.dtype)
+            for name, tensor in new.items()
+        }
+
+    def _after(self, new: State, read: State) -> State:
+        return self._if_applied(new, read) if self.guarded else new
 
     def _dense(self, tensors: State, due: Tensor | None) -> State:
         g = exactly(self.inputs["grad"], tensors[WEIGHTS].op("Shape"))
-        swept = {} if due is None else self._sweep(tensors, None)
-        changed = swept | self._update(tensors | swept, g, None)
-        # `Where` has no kernels for 16-bit floats on the CPU.
-        return {
-            name: self.applied.where(_wide(new), _wide(tensors[name])).cast(new.dtype)
-            for name, new in changed.items()
-        }
+        old = self._after(tensors, tensors)
+        swept = {} if due is None else self._sweep(old, None)
+        return self._if_applied(swept | self._update(old | swept, g, None), old)
 
     def _sparse(self, tensors: State, due: Tensor | None) -> State:
         # A refused step touches no rows.
         count = self.inputs["count"] * self.applied.cast(np.int64)
         g, rows = (self.inputs[role].op("Slice", [0], count) for role in ("grad", "rows"))
         if due is None:
-            changed = self._update(_gather(tensors, rows), g, rows)
+            old = _gather(tensors, rows)
+            changed = self._after(self._update(old, g, rows), old)
             return {name: _scatter(tensors[name], rows, new) for name, new in changed.items()}
 
         # A second write would copy the table. So the sweep and the update both work on a copy of
@@ -121,7 +161,8 @@ class _Body:
         whole, part = tensors[WEIGHTS].op("Shape", end=1) * sweeping, count * (1 - sweeping)
         copied = count_up_to(whole).op("Concat", rows.op("Slice", [0], part), axis=0)
         touched = count_up_to(part).op("Concat", rows.op("Slice", [0], count - part), axis=0)
-        swept = self._sweep(_gather(tensors, copied), copied)
+        old = _gather(tensors, copied)
+        swept = (old if self.guarded else {}) | self._sweep(old, copied)
         unswept = {name: tensor for name, tensor in tensors.items() if name not in swept}
         results = {}
         for name, new in self._update(
@@ -131,12 +172,13 @@ class _Body:
                 swept[name] = _scatter(swept[name], touched, new)
             else:
                 results[name] = _scatter(tensors[name], rows, new)
+        swept = self._after(swept, old)
         return results | {name: _scatter(tensors[name], copied, new) for name, new in swept.items()}
 
     def _sweep(self, old: State, rows: Tensor | None) -> State:
-        w, changed = self.rule.sweep(*self._widened(old), self._step(rows))
-        changed[WEIGHTS] = self._rounded(WEIGHTS, w, rows, stream=len(self.names))
-        return {name: self._narrowed(name, new) for name, new in changed.items()}
+        w, state = self._widened(old)
+        result = self.rule.sweep(w, dict(state), self._step(rows))
+        return self._to_store(result, {WEIGHTS: w, **state}, rows, stream=len(self.names))
 
     def _update(self, old: State, g: Tensor, rows: Tensor | None) -> State:
         if self.options.loss_scale or self.options.norm:
@@ -144,8 +186,25 @@ class _Body:
         if self.options.clip_value is not None:
             g = g.op("Clip", -self.options.clip_value, self.options.clip_value)
         w, state = self._widened(old)
-        w, changed = self.rule.update(w, g, state, self._step(rows))
-        changed[WEIGHTS] = self._rounded(WEIGHTS, w, rows, stream=0)
+        result = self.rule.update(w, g, dict(state), self._step(rows))
+        return self._to_store(result, {WEIGHTS: w, **state}, rows, stream=0)
+
+    def _to_store(self, result: object, old: State, rows: Tensor | None, stream: int) -> State:
+        """What a rule returned, in the types and shapes of the tensors that it replaces."""
+        match result:
+            case (Tensor() as w, Mapping() as state) if all(
+                name in self.names[1:] and isinstance(new, Tensor) for name, new in state.items()
+            ):
+                changed = {**state, WEIGHTS: w}
+            case _:
+                raise TypeError(
+                    f"{type(self.rule).__name__} must return the new weights, and a dictionary of "
+                    f"tensors for any of its slots: {listed(self.names[1:]) or 'it has none'}"
+                )
+        for name, new in changed.items():
+            if old[name].name not in needs(new.recorder.nodes, new.name):  # It may be a scalar.
+                changed[name] = new.op("Expand", old[name].op("Shape"))
+        changed[WEIGHTS] = self._rounded(WEIGHTS, changed[WEIGHTS], rows, stream)
         return {name: self._narrowed(name, new) for name, new in changed.items()}
 
     def _widened(self, tensors: State) -> tuple[Tensor, State]:
@@ -160,12 +219,12 @@ class _Body:
     def _narrowed(self, name: str, tensor: Tensor) -> Tensor:
         if name in self.per_row and self.row_axes:
             tensor = tensor.op("Squeeze", self.row_axes)
-        return tensor.cast(self.inputs[name].dtype)
+        return tensor.cast(self.tensors[name].dtype)
 
     def _step(self, rows: Tensor | None) -> Step:
         def stored(name: str, x: Tensor) -> Tensor:
             rounded = self._rounded(name, x, rows, stream=self.names.index(name))
-            return rounded.cast(self.inputs[name].dtype).cast(np.float32)
+            return rounded.cast(self.tensors[name].dtype).cast(np.float32)
 
         return Step(
             lr=self.inputs["learning_rate"],
@@ -176,7 +235,7 @@ class _Body:
         )
 
     def _rounded(self, name: str, x: Tensor, rows: Tensor | None, stream: int) -> Tensor:
-        dtype = self.inputs[name].dtype
+        dtype = self.tensors[name].dtype
         if dtype.itemsize != 2 or self.rule.rounding == "nearest":
             return x
         key = random_key(self.inputs["seed"], self.inputs["salt"], self.inputs["step"], stream)

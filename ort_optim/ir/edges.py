@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 import onnx
 
@@ -28,11 +28,13 @@ def reads(node: onnx.NodeProto) -> list[str]:
     return names
 
 
-def prune(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str]) -> list[onnx.NodeProto]:
-    """The nodes that `outputs` depend on, in their order."""
+def prune(
+    nodes: Sequence[onnx.NodeProto], outputs: Iterable[str], given: Container[str] = ()
+) -> list[onnx.NodeProto]:
+    """The nodes that `outputs` depend on, in their order, if the values `given` are at hand."""
     needed, kept = set(outputs), []
     for node in reversed(nodes):
         if not needed.isdisjoint(node.output):
-            needed.update(reads(node))
+            needed.update(name for name in reads(node) if name not in given)
             kept.append(node)
     return kept[::-1]

@@ -9,12 +9,7 @@ from importlib import metadata
 from itertools import islice
 from pathlib import Path
 
-OPERATORS = frozenset(
-    {"CheckGradient", "CoalesceGradient", "Gate"}
-    | {"Adagrad", "RowwiseAdagrad", "EnsembleRowwiseAdagrad", "AdamW", "SGD"}
-)
-
-_COMPILERS = {"cpu": "a C++17 compiler (GCC or Clang)", "cuda": "nvcc"}
+_COMPILERS = {"cpu": "a C++17 compiler (GCC or Clang)", "cuda": "nvcc 11.8 or newer"}
 
 
 class MissingKernelsError(RuntimeError):
@@ -31,6 +26,21 @@ class Library:
         """The instruction set that a new session would use, such as `avx2`, or `cuda`."""
         self.handle.ort_optim_variant.restype = ctypes.c_char_p
         return str(self.handle.ort_optim_variant().decode())
+
+    @functools.cached_property
+    def operators(self) -> frozenset[str]:
+        """The names of the operators that it has kernels for."""
+        self.handle.ort_optim_operators.restype = ctypes.c_char_p
+        return frozenset(self.handle.ort_optim_operators().decode().split())
+
+
+def __getattr__(name: str) -> frozenset[str]:
+    if name != "OPERATORS":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    try:
+        return load("cpu").operators
+    except MissingKernelsError:
+        return frozenset()
 
 
 def library_path(device: str = "cpu") -> Path:

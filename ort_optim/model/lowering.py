@@ -82,9 +82,6 @@ class _Lowering:
 
     def extend(self, body: Iterable[onnx.NodeProto], opset: int) -> None:
         for node in body:
-            for name in edges.reads(node):
-                if name not in self.shapes.types:
-                    raise ValueError(f"{nodes.describe(node)} reads {name!r} before it has a value")
             self._lower(nodes.copy(node), opset)
 
     def _lower(self, node: onnx.NodeProto, opset: int) -> None:
@@ -107,6 +104,8 @@ class _Lowering:
             schema = onnx.defs.get_schema(node.op_type, opset)
         except onnx.defs.SchemaError as error:
             raise ValueError(f"{nodes.describe(node)} does not exist in opset {opset}") from error
+        if len(node.input) < schema.min_input:
+            raise ValueError(f"{nodes.describe(node)} needs at least {schema.min_input} inputs")
         if node.op_type not in self.whole and (function := self._definition(node, schema, opset)):
             defaults = [item.default_value for item in schema.attributes.values()]
             return self._call(node, function, defaults, opset)
@@ -216,6 +215,8 @@ def _downgrade(node: onnx.NodeProto, schema: onnx.defs.OpSchema) -> None:
     if redefined or (node.op_type == "Pad" and nodes.attributes(node).get("mode") == "wrap"):
         raise ValueError(refusal)
     for item in [item for item in node.attribute if item.name not in older.attributes]:
+        if item.name not in schema.attributes:
+            continue
         value = helper.get_attribute_value(item)
         is_default = value == helper.get_attribute_value(schema.attributes[item.name].default_value)
         undilated = item.name == "dilations" and set(value) == {1}

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import re
-import warnings
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Mapping
 
 import numpy as np
 import onnx
@@ -14,6 +12,8 @@ import onnx
 from ort_optim.ir import edges, nodes
 from ort_optim.ir.recorder import Recorder
 from ort_optim.model.storage import FLOATS
+from ort_optim.names import listed
+from ort_optim.notices import warn
 
 # What `torch.onnx.export(dynamo=True)` notes about its graph and its values.
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
@@ -24,27 +24,6 @@ _GENERATED_NAME = re.compile(r"^(onnx::|val_\d|scalar_tensor|/|\d+$)|const", re.
 _LIFTED_CONSTANT = re.compile(r"/Constant(_\d+)?_output_0$")
 _PARAMETER_NAME = re.compile(r"weight|bias", re.IGNORECASE)
 _LARGEST_MASK = 2**22  # In elements; saves a pass over every embedding table.
-
-
-def matching(argument: str, globs: Sequence[str], names: Collection[str]) -> set[str]:
-    """The names that equal or match one of `globs`, each of which must match something."""
-    if isinstance(globs, str) or not all(isinstance(glob, str) for glob in globs):
-        raise TypeError(f"{argument} must be a list of names or globs, got {globs!r}")
-    matched: set[str] = set()
-    for glob in globs:
-        found = {name for name in names if name == glob or fnmatchcase(name, glob)}
-        if not found:
-            raise ValueError(
-                f"{argument} has {glob!r}, which matches none of the model's initializers: "
-                f"{listing(names)}"
-            )
-        matched |= found
-    return matched
-
-
-def listing(names: Collection[str], at_most: int = 20) -> str:
-    rest = f" and {len(names) - at_most} more" if len(names) > at_most else ""
-    return f"{list(names)[:at_most]}{rest}"
 
 
 def find(model: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> set[str]:
@@ -102,11 +81,10 @@ def warn_of_lost_parameters(model: onnx.ModelProto, arrays: Mapping[str, np.ndar
     kept = {*arrays, *(source for name in arrays for source in _sources(notes.get(name, {})))}
     lost = [name for name in _declared_parameters(model) if name not in kept]
     if lost:
-        warnings.warn(
-            f"the exporter left out the parameters {listing(lost)}. Unless they are unused or tied "
-            "on purpose, it merged or dropped them for their values, and training will differ "
-            "from PyTorch's: export with torch.onnx.export(..., optimize=False)",
-            stacklevel=3,
+        warn(
+            f"the exporter left out the parameters {listed(lost, 20)}. Unless they are unused "
+            "or tied on purpose, it merged or dropped them for their values, and training will "
+            "differ from PyTorch's: export with torch.onnx.export(..., optimize=False)"
         )
 
 

@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import MISSING, dataclass, fields
+from enum import Enum
 from typing import Any, ClassVar, Literal, TypeAlias
+
+import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
+import numpy as np
 
 from ort_optim import arguments
 from ort_optim.ir.recorder import Tensor
@@ -25,6 +31,15 @@ class Slot:
     per_row: bool = False
     dtype: str = "float32"
     initial: float | Literal["weights"] = 0.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or self.name in ("", "weights"):
+            raise ValueError(f"a slot needs a name other than 'weights', got {self.name!r}")
+        object.__setattr__(self, "dtype", np.dtype(self.dtype).name)
+        if isinstance(self.initial, str):
+            arguments.choice(f"the initial value of {self.name!r}", self.initial, ["weights"])
+        elif isinstance(self.initial, np.generic):
+            object.__setattr__(self, "initial", self.initial.item())
 
 
 @dataclass(frozen=True)
@@ -76,8 +91,7 @@ class Rule(ABC):
     def update(self, w: Tensor, g: Tensor, state: State, step: Step) -> tuple[Tensor, State]:
         """New weights and state of the touched rows. Per-row state broadcasts against `w`.
 
-        Each result must depend on every use of the value that it replaces: that is all that
-        orders a write in place after the reads.
+        State that is left out of the result stays as it is.
         """
 
     def sweep_due(self, t: Tensor) -> Tensor | None:
@@ -97,10 +111,44 @@ class Rule(ABC):
 
     def options(self) -> dict[str, Any]:
         """Every option but the rate, as JSON values."""
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        del values["lr"]
-        return {k: list(v) if isinstance(v, tuple) else v for k, v in values.items()}
+        names = [field.name for field in fields(self) if field.name != "lr"]
+        return {name: _as_json(self, name, getattr(self, name)) for name in names}
+
+    def default_options(self) -> dict[str, Any]:
+        """What an option is in a file that was written before it existed."""
+        defaults = {}
+        for field in fields(self):
+            value = field.default if field.default_factory is MISSING else field.default_factory()
+            if value is not MISSING and field.name != "lr":
+                with suppress(TypeError):  # The rule's own `options` then describes it.
+                    defaults[field.name] = _as_json(self, field.name, value)
+        return defaults
+
+    @classmethod
+    def trials(cls) -> Sequence[Mapping[str, Any]]:
+        """Sets of options that reach each of the rule's kernels within three steps, for checks."""
+        return [{}]
 
     def attributes(self) -> dict[str, Any]:
         """The options as the attributes of the rule's operator."""
         return self.options()
+
+
+def _as_json(rule: Rule, name: str, value: Any) -> Any:
+    """`value` as it reads back from a file, so that the two compare equal."""
+    if isinstance(value, Enum):
+        value = value.value
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if isinstance(value, tuple | list):
+        return [_as_json(rule, name, item) for item in value]
+    if isinstance(value, Mapping):
+        return {str(key): _as_json(rule, name, item) for key, item in value.items()}
+    if isinstance(value, float) and not math.isfinite(value):
+        return repr(value)
+    if value is None or isinstance(value, int | float | str):
+        return value
+    raise TypeError(
+        f"option {name!r} of {type(rule).__name__} is a {type(value).__name__}, which a checkpoint "
+        "cannot hold; make it numbers and text, or override options()"
+    )

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from ort_optim import arguments
 from ort_optim.ir.recorder import Tensor
@@ -41,6 +42,11 @@ class EnsembleRowwiseAdagrad(RowwiseAdagrad):
         self._check("mode", arguments.choice, allowed=("counter", "iteration", "table"))
         self._check("warm_start", arguments.flag)
         self._check("slow_dtype", arguments.choice, allowed=("float32", "bfloat16"))
+
+    @classmethod
+    def trials(cls) -> Sequence[Mapping[str, Any]]:
+        modes = ("counter", "iteration", "table")
+        return [{"mode": mode, "step_ema": 1, "step_swap": 2} for mode in modes]
 
     def slots(self) -> tuple[Slot, ...]:
         slow = Slot("slow", dtype=self.slow_dtype, initial="weights" if self.warm_start else 0.0)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -41,6 +42,10 @@ class SGD(Rule):
                 "nesterov needs momentum above 0 and dampening 0, "
                 f"got momentum={self.momentum} and dampening={self.dampening}"
             )
+
+    @classmethod
+    def trials(cls) -> Sequence[Mapping[str, Any]]:
+        return [{"momentum": 0.5}]
 
     def slots(self) -> tuple[Slot, ...]:
         return (Slot("momentum_buffer"),) if self.momentum else ()

@@ -20,6 +20,8 @@ def gradient_fault(
             indices = _on_host(gradient.arrays["indices"])
             bad = ((indices < 0) | (indices >= rows)) & (indices != gradient.param.padding_idx)
             found = f"index {indices[bad.argmax()]}, at position {bad.argmax()},"
+            if not bad.any():
+                found = "an index, which has since been overwritten,"
         return IndexError(f"{found} is out of range for the {rows} rows of {name!r}{_UNCHANGED}")
     if cause is Cause.OFFSETS:
         assert gradient is not None
@@ -54,9 +56,12 @@ def _offsets_problem(offsets: np.ndarray, entries: int) -> str:
         return f"must start at 0, not {offsets[0]}"
     if offsets[-1] != entries:
         return f"must end at the number of indices, {entries}, not {offsets[-1]}"
-    at = int((offsets[1:] < offsets[:-1]).argmax())
+    falls = offsets[1:] < offsets[:-1]
+    if not falls.any():
+        return "were bad, and have since been overwritten"
+    at = int(falls.argmax())
     return f"must not decrease, but go from {offsets[at]} to {offsets[at + 1]} at position {at}"
 
 
 def _on_host(array: Array) -> np.ndarray:
-    return array if isinstance(array, np.ndarray) else array.read()
+    return array.copy() if isinstance(array, np.ndarray) else array.read()

@@ -45,7 +45,7 @@ class Program:
         self,
         session: Any,
         device: Device,
-        is_updated: Callable[[Buffer], bool],
+        is_updated: Callable[[Buffer], bool] = lambda _: False,
         fixed_addresses: bool = False,
     ) -> None:
         self.session = session
@@ -78,7 +78,11 @@ class Program:
             if not (feed.last() is value and feed.direct and feed.shape == value.shape):
                 self._place(names[key], feed, value)
 
-    def _place(self, name: str, feed: _Feed, value: np.ndarray | Buffer) -> None:
+    def _place(
+        self, name: str, feed: _Feed, value: np.ndarray | Buffer, copy: bool = False
+    ) -> None:
+        # An interrupt may come at any line, so a feed claims nothing until it is true.
+        feed.direct = False
         self._borrowed.append(value)
         buffer: Buffer | None
         if isinstance(value, Buffer):
@@ -89,23 +93,29 @@ class Program:
         else:
             buffer = self._device.bindable(value)
 
-        feed.direct = not (
-            buffer is None or self._fixed or not buffer.size or self._is_updated(buffer)
+        direct = not (
+            buffer is None or copy or self._fixed or not buffer.size or self._is_updated(buffer)
         )
-        if buffer is None or not feed.direct:
+        if buffer is None or not direct:
             buffer = self._staging(feed, value.shape, value.dtype)
             buffer.assign(value, False)
         if feed.pointer != buffer.pointer or feed.shape != buffer.shape:
+            feed.pointer = 0
             self.bind_input(name, buffer)
-            feed.pointer, feed.shape = buffer.pointer, buffer.shape
+            feed.shape, feed.pointer = buffer.shape, buffer.pointer
+        feed.direct = direct
 
     def feed_batch(self, arrays: Mapping[str, np.ndarray | Buffer]) -> None:
         """Give the inputs of a user's model.
 
+        Integers from the host are copied: ORT checks an index, and then reads it again.
+
         On a GPU, ORT may want one of those on the host, and copies it when it is bound. So each
         is bound again, once its data is there.
         """
-        self.feed({name: name for name in arrays}, arrays)
+        for name, array in arrays.items():
+            indices = isinstance(array, np.ndarray) and array.dtype.kind in "iu"
+            self._place(name, self._feeds[name], array, copy=indices)
         if self._device.kind != "cpu" and not self._fixed:
             self._device.synchronize()
             for name, array in arrays.items():

@@ -6,7 +6,8 @@ import math
 from collections.abc import Sequence
 
 from ort_optim import arguments
-from ort_optim.graph.groups import Group, listed
+from ort_optim.graph.groups import Group
+from ort_optim.names import listed
 from ort_optim.rules import Rate
 from ort_optim.rules.base import checked_rate
 from ort_optim.schedules import Schedule
@@ -32,8 +33,8 @@ class Rates:
 
     def set(self, rate: Rate, pattern: str | None) -> None:
         rate = checked_rate(rate, "the learning rate")
-        for group in self._select(pattern):
-            self.current[group] = rate
+        chosen = self._select(pattern)
+        self.current = [rate if group in chosen else old for group, old in enumerate(self.current)]
 
     def get(self, taken: int, pattern: str | None) -> float:
         values = {self._patterns[i]: self._rate(i, taken) for i in self._select(pattern)}

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import functools
 import re
-import warnings
 from collections.abc import Sequence
 
 from ort_optim import arguments, kernels
-from ort_optim.devices.base import Cpu, Device
+from ort_optim.devices.base import Device
+from ort_optim.devices.cpu import Cpu
 from ort_optim.devices.cuda import Cuda
 from ort_optim.devices.ort import onnxruntime
 from ort_optim.graph.groups import Group
+from ort_optim.notices import warn
+from ort_optim.rules.operators import operator_name
+from ort_optim.runtime.selfcheck import compare_kernels
 
 
 def open_device(name: object) -> Device:
     """`name` may also be a `torch.device`."""
+    if isinstance(name, Device):
+        return name
     match = re.fullmatch(r"cpu|cuda(?::(\d+))?", str(name))
     if match is None:
         raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {name!r}")
@@ -28,11 +33,13 @@ def choose_library(wanted: str, device: Device, groups: Sequence[Group]) -> kern
     if wanted == "portable":
         return None
     library = kernels.load(device.kind) if wanted == "fused" else _automatic(str(device))
-    for rule in {type(group.rule).__name__ for group in groups} - kernels.OPERATORS:
+    if library is None:
+        return None
+    plain = [group.rule for group in groups if operator_name(group.rule) not in library.operators]
+    for rule in dict.fromkeys(type(rule).__name__ for rule in plain):
         if wanted == "fused":
             raise ValueError(f"{rule} has no fused kernel; use kernels='auto' or 'portable'")
-        if library is not None:
-            warnings.warn(f"{rule} has no fused kernel, so its portable body runs", stacklevel=4)
+        warn(f"{rule} has no fused kernel, so its portable body runs")
     return library
 
 
@@ -44,14 +51,8 @@ def _automatic(device: str) -> kernels.Library | None:
     except kernels.MissingKernelsError as error:
         problem: str | None = str(error)
     else:
-        problem = None if device == "cpu" else _disagreement(device)
+        problem = None if device == "cpu" else compare_kernels(open_device(device), library)
         if problem is None:
             return library
-    warnings.warn(f"{problem}. Using the slower portable graphs", RuntimeWarning, stacklevel=5)
+    warn(f"{problem}. Using the slower portable graphs", RuntimeWarning)
     return None
-
-
-def _disagreement(device: str) -> str | None:
-    from ort_optim.runtime.selfcheck import compare_kernels  # It builds optimizers.
-
-    return compare_kernels(device)

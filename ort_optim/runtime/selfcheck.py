@@ -4,40 +4,38 @@ from __future__ import annotations
 
 import numpy as np
 
-from ort_optim.rules import SGD, Adagrad, AdamW, EnsembleRowwiseAdagrad, RowwiseAdagrad, Rule
+from ort_optim.devices.base import Device
+from ort_optim.graph.checks import StepOptions
+from ort_optim.kernels import Library
+from ort_optim.rules import trial_rules
 from ort_optim.runtime.gradients import SparseGrad
-from ort_optim.runtime.optimizer import Optimizer
-
-_RULES: dict[str, Rule] = {
-    "adagrad": Adagrad(lr=0.1),
-    "rowwise": RowwiseAdagrad(lr=0.1),
-    "ensemble": EnsembleRowwiseAdagrad(lr=0.1, step_ema=1, step_swap=2),
-    "adamw": AdamW(lr=0.1),
-    "sgd": SGD(lr=0.1, momentum=0.5),
-}
+from ort_optim.runtime.sessions import Sessions
+from ort_optim.runtime.store import Store
+from ort_optim.runtime.updates import apply_gradients
 
 
-def _weights_after_two_steps(device: str, kernels: str) -> dict[str, np.ndarray]:
-    random = np.random.default_rng(0)
-    params = {name: random.standard_normal((7, 12), np.float32) for name in _RULES}
-    optimizer = Optimizer(params, _RULES, device=device, kernels=kernels, threads=1)
+def _weights_after_two_steps(device: Device, library: Library | None) -> dict[str, np.ndarray]:
+    random, rules = np.random.default_rng(0), trial_rules(lr=0.1)
+    params = {name: random.standard_normal((7, 12), np.float32) for name in rules}
+    store, sessions = Store(params, rules, device, StepOptions()), Sessions(device, library, 1)
     for _ in range(2):
         values = random.standard_normal((7, 12), np.float32)
         indices = random.integers(0, 7, 7)
         sparse = SparseGrad(indices, values)
         pooled = SparseGrad(indices, values[:2], offsets=[0, 3, 7], pooling="mean")
-        optimizer.step(dict(zip(_RULES, [values, sparse, pooled, values, values], strict=True)))
-    return {name: np.asarray(array) for name, array in optimizer.params.items()}
+        kinds = [values, sparse, pooled]
+        apply_gradients(store, sessions, {name: kinds[i % 3] for i, name in enumerate(rules)})
+    return {name: np.asarray(buffer.exposed) for name, buffer in store.tensors.weights.items()}
 
 
-def compare_kernels(device: str) -> str | None:
+def compare_kernels(device: Device, library: Library) -> str | None:
     """What is wrong with the fused kernels, or None. A device that cannot run at all raises."""
-    expected = _weights_after_two_steps(device, "portable")
+    expected = _weights_after_two_steps(device, None)
     try:
-        actual = _weights_after_two_steps(device, "fused")
+        actual = _weights_after_two_steps(device, library)
     except Exception as error:  # ORT's errors share no other base.
         return f"the fused kernels failed on {device}: {error}"
-    for name, rule in _RULES.items():
+    for name in expected:
         if not np.allclose(actual[name], expected[name], rtol=1e-4, atol=1e-5):
-            return f"the fused {type(rule).__name__} kernel gave wrong numbers on {device}"
+            return f"the fused {name} kernel gave wrong numbers on {device}"
     return None

@@ -1,20 +1,21 @@
-"""The weights and state of an optimizer, and the mappings through which users reach them."""
+"""The weights and state of an optimizer."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from ort_optim.devices import ort
+from ort_optim.devices import foreign, ort
+from ort_optim.devices.anchors import Anchor, anchor, mark_written
 from ort_optim.devices.base import Device
 from ort_optim.devices.buffers import Buffer
-from ort_optim.graph.groups import Group, listed
+from ort_optim.graph.groups import Group
 from ort_optim.graph.params import WEIGHT_TYPES
+from ort_optim.names import listed
 from ort_optim.rules import Slot
 
 
@@ -85,7 +86,7 @@ class Extents:
         for (_, end, first), (start, _, second) in pairwise(ranges):
             if start < end:
                 raise ValueError(
-                    f"{first!r} and {second!r} share memory; pass a tied weight once, "
+                    f"{first} and {second} share memory; pass a tied weight once, "
                     "with its gradients added up"
                 )
         self._starts = [start for start, _, _ in ranges]
@@ -96,38 +97,65 @@ class Extents:
         return before > 0 and self._ends[before - 1] > buffer.pointer
 
 
-class Arrays(Mapping[str, Any]):
-    """Live arrays by name. Assigning to a name copies into the array that is there."""
+class Tensors:
+    """The weights and the state, wherever their owners have put them.
+
+    `extents` is a new object after any has moved. `versioned` holds PyTorch's, by parameter.
+    """
 
     def __init__(
-        self,
-        label: str,
-        buffers: Mapping[str, Buffer],
-        device: Device,
-        lock: AbstractContextManager[Any],
+        self, weights: dict[str, Buffer], state: dict[str, dict[str, Buffer]], device: Device
     ) -> None:
-        self._label, self._buffers, self._device, self._lock = label, buffers, device, lock
+        self.weights, self.state, self._device = weights, state, device
+        self._places = {f"parameter {name!r}": (weights, name) for name in weights} | {
+            f"state {slot!r} of {name!r}": (slots, slot)
+            for name, slots in state.items()
+            for slot in slots
+        }
+        self.versioned = {
+            name: tensors
+            for name in weights
+            if (tensors := _pytorchs([weights[name], *state[name].values()]))
+        }
+        self._take({what: holder[key] for what, (holder, key) in self._places.items()})
 
-    def __getitem__(self, name: str) -> Any:
-        return self._buffers[name].exposed
+    def _take(self, buffers: Mapping[str, Buffer]) -> None:
+        extents = Extents(buffers)
+        for what, (holder, key) in self._places.items():
+            holder[key] = buffers[what]
+        self.written, self.extents = list(buffers.values()), extents
+        self._ties = {what: anchor(buffer.exposed) for what, buffer in buffers.items()}
+        # Last, so that after an interrupt above the move is noticed again.
+        self.anchors = {what: tie for what, tie in self._ties.items() if isinstance(tie, Anchor)}
 
-    def __setitem__(self, name: str, values: Any) -> None:
-        what = f"{self._label}[{name!r}]"
-        if name not in self._buffers:
-            raise ValueError(f"there is no {what}; the names are {listed(list(self._buffers))}")
-        buffer = self._buffers[name]
-        with self._lock:
-            source = self._device.borrow(what, values, buffer.dtype)
-            if source.shape != buffer.shape:
-                raise ValueError(f"{what} has shape {buffer.shape}, got {source.shape}")
-            self._device.wait_for([buffer])
-            buffer.assign(source)
+    def follow(self) -> None:
+        """Take up any array that has moved, or raise a `ValueError` if that cannot be done."""
+        moved = {what: tie for what, tie in self.anchors.items() if not tie.holds()}
+        if not moved:
+            return
+        buffers = {what: holder[key] for what, (holder, key) in self._places.items()}
+        for what, tie in moved.items():
+            old = buffers[what]
+            if tie.loss:
+                raise ValueError(f"{what} {tie.loss}")
+            if foreign.is_on_gpu(old.exposed) != (self._device.kind != "cpu"):
+                raise ValueError(f"{what} has left {self._device}; make a new optimizer")
+            new = buffers[what] = self._device.adopt(what, old.exposed)
+            if (new.shape, new.dtype) != (old.shape, old.dtype):
+                raise ValueError(
+                    f"{what} was {old.dtype} {old.shape}, and has become {new.dtype} {new.shape}; "
+                    "make a new optimizer"
+                )
+        self._take(buffers)
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._buffers)
+    def ready(self) -> None:
+        """Follow them all, and wait for what other libraries are writing to them."""
+        self.follow()
+        self._device.wait_for(self.written)
 
-    def __len__(self) -> int:
-        return len(self._buffers)
+    def mark_written(self, names: Iterable[str]) -> None:
+        mark_written([tensor for name in names for tensor in self.versioned.get(name, ())])
 
-    def __repr__(self) -> str:
-        return repr({name: f"{b.dtype}{list(b.shape)}" for name, b in self._buffers.items()})
+
+def _pytorchs(buffers: Iterable[Buffer]) -> list[Any]:
+    return [buffer.exposed for buffer in buffers if foreign.is_tensor(buffer.exposed)]

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import inspect
 import json
-import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import asdict, dataclass
@@ -16,6 +14,7 @@ from onnx import helper
 
 from ort_optim.arguments import FLOAT32_MAX, integer, number
 from ort_optim.ir.recorder import Recorder, make_model, value_info
+from ort_optim.notices import warn
 from ort_optim.schedules.arithmetic import Number, at_least, at_most
 
 METADATA_KEY = "ort_optim.schedule"  # In an exported graph, the schedule's config.
@@ -102,18 +101,9 @@ class Schedule(ABC):
         """
         given = getattr(self, name)
         if given != value:
-            message = f"{type(self).__name__}: {name}={given!r} {reason}"
-            warnings.warn(message, stacklevel=_caller_level())
+            warn(f"{type(self).__name__}: {name}={given!r} {reason}")
             object.__setattr__(self, name, value)
 
     def _ignore(self, name: str, when: str) -> None:
         """Warn if an option that has no effect is not at its default."""
         self._override(name, getattr(type(self), name), f"has no effect {when}")
-
-
-def _caller_level() -> int:
-    """The `stacklevel` that blames a warning on the first caller outside this package."""
-    level, frame = 0, inspect.currentframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("ort_optim."):
-        level, frame = level + 1, frame.f_back
-    return level

@@ -8,7 +8,8 @@ from dataclasses import MISSING, fields
 from typing import Any
 
 from ort_optim.arguments import choice, number
-from ort_optim.config import read_json
+from ort_optim.config import read_json, with_numbers
+from ort_optim.names import listed
 from ort_optim.schedules.base import Schedule
 from ort_optim.schedules.lr_range import LRRangeTest
 from ort_optim.schedules.one_cycle import OneCycle
@@ -50,7 +51,7 @@ def schedule_from_config(
     _refuse_unknown("the scheduler block", config, ["type", "params"])
     kind = _TYPES[choice("the scheduler's type", config["type"], list(_TYPES))]
     params = _mapping("the scheduler's params", config.get("params", {}))
-    return kind(**_options(kind, params, lr))
+    return kind(**_options(kind, with_numbers(params), lr))
 
 
 def _options(kind: type[Schedule], params: Mapping[str, Any], lr: float | None) -> dict[str, Any]:
@@ -86,7 +87,7 @@ def _options(kind: type[Schedule], params: Mapping[str, Any], lr: float | None) 
 def _optimizer_rate(config: Mapping[str, Any]) -> float | None:
     match config:
         case {"optimizer": {"params": {"lr": lr}}} if lr != "auto":
-            return number("optimizer.params.lr", lr)
+            return number("optimizer.params.lr", with_numbers(lr))
     return None
 
 
@@ -97,5 +98,5 @@ def _mapping(name: str, value: object) -> Mapping[str, Any]:
 
 
 def _refuse_unknown(owner: str, given: Mapping[str, Any], known: Sequence[str]) -> None:
-    if unknown := [repr(key) for key in given if key not in known]:
-        raise ValueError(f"{owner} does not take {', '.join(unknown)}; it takes {', '.join(known)}")
+    if unknown := [key for key in given if key not in known]:
+        raise ValueError(f"{owner} does not take {listed(unknown)}; it takes {', '.join(known)}")

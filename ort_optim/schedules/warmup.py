@@ -20,9 +20,9 @@ class _Warmup(Schedule):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._check("warmup_num_steps", integer, at_least=1)
+        self._check("warmup_num_steps", integer)
         self._check("warmup_type", choice, allowed=("log", "linear"))
-        if self.warmup_num_steps == 1:
+        if self.warmup_num_steps < 2:
             self._override("warmup_num_steps", 2, "acts as 2, as in DeepSpeed")
 
     def _warmth(self, p: Number) -> Number:

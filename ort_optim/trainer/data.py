@@ -13,9 +13,10 @@ import onnx
 from ort_optim.autodiff import conform_target
 from ort_optim.devices import foreign
 from ort_optim.devices.base import Device
-from ort_optim.graph.groups import listed
 from ort_optim.model.storage import DTYPES
+from ort_optim.names import listed
 from ort_optim.runtime.gradients import Array, reshaped
+from ort_optim.runtime.progress import PartlyWrittenError
 
 
 class DataInputs:
@@ -53,14 +54,16 @@ class DataInputs:
 
 def target_array(declared: onnx.ValueInfoProto, target: Any, device: Device) -> Array:
     if not foreign.is_on_gpu(target):
-        view = foreign.host_view(target)
+        view = foreign.host_view("the target", target)
         return conform_target(declared, target if view is None else view)
     array = device.borrow("the target", target, _dtype(declared))
     return reshaped(array, conform_target(declared, np.empty(array.shape, array.dtype)).shape)
 
 
 def _dtype(value: onnx.ValueInfoProto) -> np.dtype:
-    return DTYPES[value.type.tensor_type.elem_type]
+    if (kind := value.type.tensor_type.elem_type) not in DTYPES:
+        raise ValueError(f"input {value.name!r} is not a tensor of numbers or booleans")
+    return DTYPES[kind]
 
 
 def _sizes(value: onnx.ValueInfoProto) -> list[int | None] | None:
@@ -84,6 +87,8 @@ def explaining(tables: Mapping[str, str]) -> Iterator[None]:
     """
     try:
         yield
+    except PartlyWrittenError:
+        raise
     except Exception as error:  # ORT's errors share no other base.
         failure = re.search(
             r"running (\w+) node\. Name:'(.*?)' Status Message: (.*)", str(error), re.S

@@ -18,6 +18,7 @@ from ort_optim.graph.build import StepGraph
 from ort_optim.graph.checks import StepOptions
 from ort_optim.graph.groups import Group, Rules, assign_groups
 from ort_optim.graph.params import Param
+from ort_optim.graph.phases import RecordedStep
 from ort_optim.ir.recorder import Recorder, Tensor, value_info
 
 
@@ -47,7 +48,7 @@ class Objective:
 
     def step_graph(
         self, groups: Sequence[Group], options: StepOptions, fused: Collection[str] = ()
-    ) -> onnx.ModelProto:
+    ) -> RecordedStep:
         recorder = Recorder(value.name for value in self.forward.model.graph.input)
         graph = StepGraph(recorder, groups, options, fused)
         loss_name = recorder.claim("loss")
@@ -72,12 +73,12 @@ class Objective:
             "frozen": [v.name for v in result.weights if v.name not in result.gradients],
             "loss": loss.name,
         }
-        model = graph.finish(loss, training=training)
+        step = graph.finish(loss, training=training)
         # A frozen part of the model may use operators of other domains.
         versions = {opset.domain: opset.version for opset in self.forward.model.opset_import}
-        for opset in model.opset_import:
+        for opset in step.model.opset_import:
             opset.version = versions.get(opset.domain, opset.version)
-        return model
+        return step
 
 
 def export_train_step(
@@ -88,6 +89,7 @@ def export_train_step(
     loss: str,
     frozen: Sequence[str] = (),
     output: str | None = None,
+    class_axis: int = -1,
     nonfinite: str = "raise",
     clip_norm: float | None = None,
     clip_value: float | None = None,
@@ -95,11 +97,13 @@ def export_train_step(
 ) -> None:
     """Write a portable step to `path`, and its starting weights to `<stem>.weights.safetensors`."""
     options = StepOptions(nonfinite, clip_norm, clip_value, loss_scale)
-    objective = Objective(prepare(model, frozen), loss, output)
+    objective = Objective(prepare(model, frozen), loss, output, class_axis)
     weights, outline = objective.forward.weights, objective.outline
-    groups = assign_groups({name: weights[name].shape for name in outline.gradients}, rules)
-    step = objective.step_graph(groups, options)
+    groups = assign_groups(
+        {name: weights[name].shape for name in outline.gradients}, rules, weights
+    )
+    step = objective.step_graph(groups, options).model
     weights_path = Path(path).with_name(f"{Path(path).stem}.weights.safetensors")
-    with replacing(os.fspath(path)) as graph_file, replacing(str(weights_path)) as weights_file:
+    with replacing(path, weights_path) as [graph_file, weights_file]:
         graph_file.write(step.SerializeToString())
         write_tensors(weights_file, {v.name: HostBuffer(weights[v.name]) for v in outline.weights})

@@ -4,31 +4,27 @@ from __future__ import annotations
 
 import importlib
 import os
+import shutil
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx
 
 from ort_optim import arguments
+from ort_optim.atomic import FilePath, replacing
 from ort_optim.devices.ort import onnxruntime
-from ort_optim.graph.groups import Rules, listed
+from ort_optim.graph.groups import Rules
 from ort_optim.model.storage import Source
+from ort_optim.names import listed
 from ort_optim.training.base_model import loadable, read_base_model
+from ort_optim.training.losses import ORT_NAMES, loss_block
 from ort_optim.training.on_device import optimizer_model, tagging_model
 from ort_optim.training.package import training_module
 from ort_optim.training.packing import pack
-
-FilePath: TypeAlias = "str | os.PathLike[str]"
-
-_LOSSES = {
-    "mse": "MSELoss",
-    "cross_entropy": "CrossEntropyLoss",
-    "bce_with_logits": "BCEWithLogitsLoss",
-}
 
 
 def generate_artifacts(
@@ -46,6 +42,7 @@ def generate_artifacts(
     loss_input_names: Sequence[str] | None = None,
     *,
     nonfinite: str = "raise",
+    class_axis: int | None = None,
 ) -> None:
     """Write `training_model.onnx`, `eval_model.onnx`, `optimizer_model.onnx` and `checkpoint`.
 
@@ -61,15 +58,23 @@ def generate_artifacts(
             learning rate is the first group's, and the other groups keep their ratios to that.
             ORT's `OptimType` is accepted too. None writes no optimizer model.
         nonfinite: `"raise"` or `"skip"`: what a step does whose result would not be finite.
+        class_axis: Where the classes are, for cross entropy. By default axis 1, as in ORT, with a
+            warning if the prediction has more than two axes.
     """
     ort_artifacts, block = training_module("artifacts"), training_module("onnxblock").Block
     arguments.choice("nonfinite", nonfinite, ("raise", "skip"))
+    if isinstance(loss, ort_artifacts.LossType):
+        loss = {theirs: ours for ours, theirs in ORT_NAMES.items()}.get(loss.name, loss)
+    if class_axis is not None:
+        class_axis = arguments.integer("class_axis", class_axis, at_least=-32, at_most=32)
+        if loss != "cross_entropy":
+            raise ValueError("class_axis has no use unless the loss is cross entropy")
     if not isinstance(loss, ort_artifacts.LossType | block | None):
-        loss = ort_artifacts.LossType[_LOSSES[arguments.choice("loss", loss, list(_LOSSES))]]
-    base = read_base_model(model, requires_grad, frozen_params)
+        arguments.choice("loss", loss, list(ORT_NAMES))
+    base = read_base_model(model, requires_grad, frozen_params, loss_input_names, loss is None)
     packing = None
     if optimizer is not None and not isinstance(optimizer, ort_artifacts.OptimType | block):
-        packing = pack(base.trainable, optimizer)
+        packing = pack(base.trainable, optimizer, base.frozen)
         if packing.tags and nominal_checkpoint:
             raise ValueError(
                 f"{listed(list(packing.tags))} share shapes but not rules, so they need tags, "
@@ -82,7 +87,7 @@ def generate_artifacts(
             base.proto,
             requires_grad=list(base.trainable),
             frozen_params=base.frozen,
-            loss=loss,
+            loss=loss_block(loss, class_axis) if isinstance(loss, str) else loss,
             optimizer=None if packing else optimizer,
             prefix=prefix,
             custom_op_library=library,
@@ -103,7 +108,7 @@ def generate_artifacts(
 
 @contextmanager
 def _staged(directory: Path) -> Iterator[None]:
-    """Work in an empty folder, and on success move its files into `directory`.
+    """Work in an empty folder, and on success put its files into `directory`.
 
     It becomes the working directory because ORT's generator deletes any `temp.onnx` there.
     """
@@ -115,8 +120,11 @@ def _staged(directory: Path) -> Iterator[None]:
             yield
         finally:
             os.chdir(previous)
-        for file in Path(folder).iterdir():
-            file.replace(directory / file.name)
+        sources = sorted(Path(folder).iterdir())
+        with replacing(*(directory / source.name for source in sources)) as files:
+            for source, file in zip(sources, files, strict=True):
+                with source.open("rb") as made:
+                    shutil.copyfileobj(made, file)
 
 
 def _write_tags(prefix: str, tags: Mapping[str, int], library: Path | None) -> None:

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx
 from onnx import version_converter
 
-from ort_optim.graph.groups import listed
-from ort_optim.ir import edges, nodes
+from ort_optim.autodiff.dependence import reached
+from ort_optim.ir import nodes
 from ort_optim.ir.recorder import IR_VERSION, Recorder
 from ort_optim.model import parameters, storage
+from ort_optim.names import listed, select
 
 NEWEST_OPSET = 21  # Of ONNX Runtime 1.19.2, the last with a training package.
 
@@ -27,14 +28,22 @@ class BaseModel:
 
 
 def read_base_model(
-    source: storage.Source, requires_grad: Iterable[str] | None, frozen_params: Iterable[str] | None
+    source: storage.Source,
+    requires_grad: Iterable[str] | None,
+    frozen_params: Iterable[str] | None,
+    loss_inputs: Sequence[str] | None,
+    own_loss: bool,
 ) -> BaseModel:
-    """Without `requires_grad`, every parameter that is not frozen trains."""
+    """Without `requires_grad`, every parameter that the loss depends on and is not frozen trains.
+
+    The loss reads `loss_inputs`, or else every output. With `own_loss` it is the first of those.
+    """
     model, arrays = storage.load(source)
     if requires_grad is None:
         parameters.untie(model, arrays)
     frozen = _initializers("frozen_params", frozen_params or (), arrays)
-    used = {name for node in model.graph.node for name in edges.reads(node)}
+    roots = list(loss_inputs or (value.name for value in model.graph.output))
+    used = reached(model.graph.node, roots[:1] if own_loss else roots, _types(model, arrays).get)
     if requires_grad is None:
         chosen = (parameters.find(model, arrays) & used) - frozen
     else:
@@ -43,7 +52,10 @@ def read_base_model(
     if both := [name for name in trainable if name in frozen]:
         raise ValueError(f"requires_grad and frozen_params both name {listed(both)}")
     if unused := [name for name in trainable if name not in used]:
-        raise ValueError(f"requires_grad names {listed(unused)}, which the model does not use")
+        raise ValueError(
+            f"requires_grad names {listed(unused)}, which the model does not use in a way "
+            "that gives a gradient"
+        )
     if not trainable:
         raise ValueError("there are no parameters to train")
     for name in trainable:
@@ -62,8 +74,20 @@ def read_base_model(
     return BaseModel(loadable(model), trainable, sorted(frozen))
 
 
+def _types(model: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> dict[str, np.dtype | None]:
+    """The types that ONNX can infer."""
+    declared = onnx.ModelProto()
+    declared.CopyFrom(model)
+    inputs = {value.name for value in model.graph.input}
+    declared.graph.input.extend(storage.declare(n, a) for n, a in arrays.items() if n not in inputs)
+    graph = onnx.shape_inference.infer_shapes(declared).graph
+    values = (*graph.value_info, *graph.output)
+    return {value.name: storage.DTYPES.get(value.type.tensor_type.elem_type) for value in values}
+
+
 def _initializers(argument: str, names: Iterable[str], known: Collection[str]) -> set[str]:
-    return parameters.matching(argument, names if isinstance(names, str) else list(names), known)
+    patterns = names if isinstance(names, str) else list(names)
+    return select(argument, patterns, known, "the initializers")
 
 
 def _add_statistics(graph: onnx.GraphProto) -> None:

@@ -9,11 +9,12 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ort_optim.graph.groups import Group, Rules, assign_groups, listed
+from ort_optim.graph.groups import Group, Rules, assign_groups
+from ort_optim.names import listed
 from ort_optim.rules import Rule
 
 VERSION = 1
@@ -85,9 +86,11 @@ def places(rule: Rule) -> dict[str, Place]:
     }
 
 
-def pack(shapes: Mapping[str, tuple[int, ...]], rules: Rules) -> Packing:
+def pack(
+    shapes: Mapping[str, tuple[int, ...]], rules: Rules, frozen: Collection[str] = ()
+) -> Packing:
     """Fit each parameter's state into its moments, or name what does not fit."""
-    groups = [group for group in assign_groups(shapes, rules) if group.names]
+    groups = [group for group in assign_groups(shapes, rules, frozen) if group.names]
     rates = [_fixed_rate(group) for group in groups]
     distinct = tuple(dict.fromkeys(group.rule for group in groups))
     rule_of = {name: group.rule for group in groups for name in group.names}

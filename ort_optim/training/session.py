@@ -8,10 +8,12 @@ from typing import Any, NoReturn
 import numpy as np
 from onnx import helper
 
-from ort_optim.devices.base import Device, converted
+from ort_optim.devices.base import Device
 from ort_optim.devices.buffers import Buffer
+from ort_optim.devices.conversion import converted
 from ort_optim.devices.ort import onnxruntime
-from ort_optim.graph.groups import Rules, listed
+from ort_optim.graph.groups import Rules
+from ort_optim.names import listed
 from ort_optim.runtime import optimizer
 from ort_optim.runtime.gradients import FLOAT32, INT64, RowsGrad
 from ort_optim.runtime.selection import open_device

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import ort_optim as oo
-from ort_optim import atomic as checkpoint_atomic
+from ort_optim import atomic
 
 resource = pytest.importorskip("resource")
 
@@ -25,7 +25,7 @@ def path(tmp_path):
 def temporary_file(request, monkeypatch):
     """Both ways to stage a save: some file systems have no unnamed files."""
     if request.param == "named":
-        monkeypatch.setattr(checkpoint_atomic, "_create_unnamed", lambda folder, mode: None)
+        monkeypatch.setattr(atomic, "_create_unnamed", lambda folder, mode: None)
 
 
 def filled(value):
@@ -175,3 +175,12 @@ print((peak() - before) / table.nbytes)
 def test_saving_and_loading_take_under_a_tenth_more_memory(path):
     assert float(run(PEAK_MEMORY, path)) < 0.1
     path.unlink()
+
+
+def test_macos_is_asked_to_flush_the_drive(path, monkeypatch):
+    fcntl, optimizer, commands = pytest.importorskip("fcntl"), filled(1), []
+    monkeypatch.setattr(sys, "platform", "darwin")
+    monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr(fcntl, "fcntl", lambda descriptor, command: commands.append(command))
+    optimizer.save(path)
+    assert commands == [51, 51]

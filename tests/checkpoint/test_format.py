@@ -6,6 +6,7 @@ import json
 import pickle
 import subprocess
 import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -209,3 +210,58 @@ def test_other_kinds_of_file_are_refused(path):
     path.write_bytes(pickle.dumps({"step_count": 5}))
     with pytest.raises(ValueError, match="not a checkpoint"):
         blank().load(path)
+
+
+def test_what_an_older_file_lacks_is_the_default(path):
+    def edit(header):
+        saved = json.loads(header["__metadata__"]["optimizer"])
+        del saved["clip_norm"], saved["groups"][0]["learning_rate"]["params"]["decay_lr_rate"]
+        for group in saved["groups"]:
+            del group["options"]["rounding"]
+            group["options"].pop("eps", None)
+        header["__metadata__"]["optimizer"] = json.dumps(saved)
+
+    optimizer = blank()
+    optimizer.load(rewritten(path, edit))
+    optimizer.save(path)
+    assert path.read_bytes() == VERSION_1.read_bytes()
+
+
+def nested(depth):
+    return "[" * depth + "]" * depth
+
+
+def marked(metadata):
+    marks = {"format": "ort-optim", "format_version": "1", "optimizer": metadata}
+    return json.dumps({"__metadata__": marks})
+
+
+@pytest.mark.parametrize(
+    ("header", "message"),
+    [
+        (lambda: '{"a":[' + "[]," * 33_000_000 + "0]}", "and the limit is 16,777,216"),
+        (lambda: '{"a":[' + "[]," * 5_000_000 + "0]}", "more than 2,796,202 values"),
+        (lambda: '{"a":' + nested(100_000) + "}", "the limit is 32 levels"),
+        (lambda: marked(nested(100_000)), "the limit is 32 levels"),
+        (lambda: marked(nested(500)), "the limit is 32 levels"),
+    ],
+)
+def test_a_huge_or_deep_header_is_refused_in_little_memory(header, message, path):
+    text, optimizer = header().encode(), blank()
+    path.write_bytes(len(text).to_bytes(8, "little") + text)
+    for read in (read_summary, optimizer.load):
+        tracemalloc.start()
+        with pytest.raises(ValueError, match=message):
+            read(path)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 2**26
+    path.unlink()
+
+
+def test_an_optimizer_loads_its_own_header_however_long(path):
+    name = "w" * 2**23
+    first, second = (oo.Optimizer({name: np.full(1, n, "f")}, oo.Adagrad()) for n in (1, 2))
+    first.save(path)
+    second.load(path)
+    assert second.params[name].item() == 1

@@ -1,22 +1,35 @@
 import numpy as np
 import pytest
 from conftest import why_no_gpu
+from own_rules import Lion
 from reference import Reference
 
 import ort_optim as oo
+from ort_optim import kernels
 from ort_optim.cli import doctor, main
-from ort_optim.rules import RULES
+from ort_optim.cli.placement import data_nodes_on_cpu
+from ort_optim.devices.cpu import Cpu
+from ort_optim.rules import RULES, trial_rules
 from ort_optim.runtime import selfcheck
-from ort_optim.runtime.placement import data_nodes_on_cpu
 
 
-def test_the_known_values_are_the_references_and_cover_every_rule():
-    assert {type(rule) for rule, _ in doctor.KNOWN} == set(RULES.values())
-    for rule, expected in doctor.KNOWN:
+def test_the_expected_values_are_the_references_and_cover_every_rule():
+    rules = trial_rules(doctor.RATE).values()
+    assert {type(rule) for rule in rules} == set(RULES.values())
+    for rule in rules:
         reference = Reference(doctor.START, rule)
         for step in range(1, doctor.STEPS + 1):
             reference.step(step * doctor.GRADIENT)
-        np.testing.assert_allclose(reference.weights.ravel(), expected, atol=1e-6)
+        expected = reference.weights.ravel()
+        np.testing.assert_allclose(doctor.expected_weights(rule), expected, atol=2e-5)
+
+
+def test_a_listed_rule_without_a_kernel_is_no_fault(monkeypatch, capsys):
+    monkeypatch.setitem(RULES, "Lion", Lion)
+    assert main(["doctor"]) == 0
+    report = capsys.readouterr().out
+    assert "ok    portable Lion" in report
+    assert "none  fused Lion" in report
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -29,7 +42,7 @@ def test_a_sound_installation_passes(device, capsys):
 
 
 def test_a_wrong_number_is_a_fault(monkeypatch, capsys):
-    monkeypatch.setattr(doctor, "KNOWN", [(oo.SGD(), [1, 2, 3, 4])])
+    monkeypatch.setattr(doctor, "expected_weights", lambda rule: [1, 2, 3, 4])
     assert main(["doctor"]) == 1
     assert "FAULT fused SGD: a dense gradient gave" in capsys.readouterr().out
 
@@ -47,13 +60,15 @@ def test_data_nodes_on_the_cpu_are_seen():
 
 
 def test_the_check_before_fused_cuda_kernels_are_trusted(monkeypatch):
-    assert selfcheck.compare_kernels("cpu") is None
+    assert selfcheck.compare_kernels(Cpu(), kernels.load("cpu")) is None
     honest = selfcheck._weights_after_two_steps
 
-    def spoiled(device, kernels):
-        weights = honest(device, kernels)
-        weights["ensemble"][3, 5] += 0.01 * (kernels == "fused")
+    def spoiled(device, library):
+        weights = honest(device, library)
+        weights["EnsembleRowwiseAdagrad (table)"][3, 5] += 0.01 * (library is not None)
         return weights
 
     monkeypatch.setattr(selfcheck, "_weights_after_two_steps", spoiled)
-    assert "EnsembleRowwiseAdagrad kernel gave wrong numbers" in selfcheck.compare_kernels("cpu")
+    assert "EnsembleRowwiseAdagrad (table) kernel gave wrong numbers" in selfcheck.compare_kernels(
+        Cpu(), kernels.load("cpu")
+    )

@@ -139,8 +139,8 @@ def test_a_trainer_takes_batches_from_the_gpu(cuda_graph, stand_in):
 def test_auto_warns_once_and_goes_portable_if_the_fused_kernels_disagree(monkeypatch):
     honest = selfcheck._weights_after_two_steps
 
-    def spoiled(device, kernels):
-        return {name: w + (kernels == "fused") for name, w in honest(device, kernels).items()}
+    def spoiled(device, library):
+        return {name: w + (library is not None) for name, w in honest(device, library).items()}
 
     monkeypatch.setattr(selfcheck, "_weights_after_two_steps", spoiled)
     with pytest.warns(RuntimeWarning, match="wrong numbers") as caught:

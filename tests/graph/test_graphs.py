@@ -1,6 +1,6 @@
 """The graphs that `build_graph` emits, run without our runtime."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -10,9 +10,11 @@ import pytest
 from cases import KINDS, RULES, gradient, normal
 from contracts import Driver, contract_of, updated_tensors
 from onnx.reference import ReferenceEvaluator
+from own_rules import OWN_RULES, Lion
 from reference import Reference
 
 import ort_optim as oo
+from ort_optim.graph import update
 
 
 def runner(model, engine):
@@ -153,6 +155,64 @@ def test_sizes_that_symbolic_shapes_let_through_are_errors(wrong, engine):
         Driver(model, weights, lambda feeds: run(feeds | wrong)).step(grads)
 
 
+@pytest.mark.parametrize("engine", ["portable", "fused"])
+@pytest.mark.parametrize("nonfinite", ["raise", "allow"])
+@pytest.mark.parametrize(
+    "wrong", ["m.exp_avg", "m.exp_avg_sq", "m.grad", "t.exp_avg", "t.exp_avg_sq"]
+)
+def test_a_wrong_shape_in_a_host_that_steps_in_place_changes_nothing(wrong, nonfinite, engine):
+    kinds = {"a": "dense", "m": "dense", "t": "sparse", "z": "dense"}
+    params = {name: oo.Param([f"{name}0", f"{name}1"], kind) for name, kind in kinds.items()}
+    model = oo.build_graph(params, oo.PartialRowwiseAdam(), nonfinite=nonfinite)
+    options = ort.SessionOptions()
+    options.log_severity_level = 4
+    if engine == "fused":
+        options.register_custom_ops_library(str(oo.library_path()))
+    session = ort.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+    def in_place(feeds):
+        feeds[wrong] = feeds[wrong][..., :1].copy()  # It would broadcast.
+        binding = session.io_binding()
+        for name, array in feeds.items():
+            binding.bind_cpu_input(name, array)
+        for tensor in updated_tensors(driver.contract):
+            array = feeds[tensor["input"]]
+            binding.bind_output(
+                tensor["output"], "cpu", 0, array.dtype, array.shape, array.ctypes.data
+            )
+        binding.bind_output("status")
+        session.run_with_iobinding(binding)
+
+    driver = Driver(model, {name: np.ones((3, 2), np.float32) for name in params}, in_place)
+    driver.tensors = {name: array.copy() for name, array in driver.tensors.items()}
+    before = {name: array.tobytes() for name, array in driver.tensors.items()}
+    grads = dict.fromkeys(params, np.ones((3, 2))) | {"t": oo.SparseGrad([0], np.ones((1, 2)))}
+    with pytest.raises(RuntimeError, match=f"'{wrong[0]}' must have the shape|has shape|Reshape"):
+        driver.step(grads)
+    assert {name: array.tobytes() for name, array in driver.tensors.items()} == before
+
+
+@pytest.mark.parametrize("kind", list(oo.rules.RULES.values()))
+def test_a_graph_that_lacks_an_option_runs_the_kernel_with_its_default(kind):
+    random, rule = np.random.default_rng(0), kind(lr=0.3)
+    model = oo.build_graph({k: oo.Param((6, 5), k) for k in ("dense", "sparse")}, rule)
+    for node in model.graph.node:
+        kept = [a for a in node.attribute if a.name in ("value", "parameter", "groups", "sparse")]
+        node.ClearField("attribute")
+        node.attribute.extend(kept)
+    weights = {name: normal(random, 6, 5) for name in ("dense", "sparse")}
+    references = {name: Reference(array, rule) for name, array in weights.items()}
+    del model.functions[:]
+    driver = Driver(model, weights, runner(model, "fused"))
+    for _ in range(3):
+        grads = {name: gradient(random, name, (6, 5)) for name in weights}
+        assert driver.step(grads) == 0
+        for name, reference in references.items():
+            reference.step(grads[name])
+    for name, reference in references.items():
+        driver.assert_matches(name, reference, 2e-5)
+
+
 def test_more_variants_than_the_library_registers_still_run():
     rules = {f"p{i}": oo.SGD(lr=1, weight_decay=i / 32) for i in range(18)}
     with pytest.warns(UserWarning, match="more than 16 ways"):
@@ -181,6 +241,8 @@ def test_the_library_takes_over_every_call_of_an_exported_graph(tmp_path):
 def unordered_readers(graph, source, target):
     """Nodes that read the memory of `source` but need not finish before `target` is written."""
     producers = {name: node for node in graph.node for name in node.output}
+    if (producers[target].op_type, producers[target].input[:1]) == ("Identity", [source]):
+        return []
     before, pending = set(), [target]
     while pending:
         if (name := pending.pop()) in producers and name not in before:
@@ -195,17 +257,37 @@ def unordered_readers(graph, source, target):
     return readers
 
 
-@pytest.mark.parametrize("rule", RULES)
+@dataclass(frozen=True, kw_only=True)
+class Sweeping(Lion):
+    """Its sweep reads state that only its update writes."""
+
+    def sweep_due(self, t):
+        return t > 0
+
+    def sweep(self, w, state, step):
+        return w - state["momentum"], {}
+
+
+@pytest.mark.parametrize("rule", [*RULES.values(), *OWN_RULES.values(), Sweeping()])
 def test_every_read_precedes_the_write_in_place_after_orts_rewrites(rule, tmp_path):
     params = {
         f"{kind}-{dtype}": oo.Param((6, 5), kind, dtype=dtype)
         for kind in ("dense", "sparse")
         for dtype in ("float32", "float16")
     }
-    model = oo.build_graph(params, replace(RULES[rule], rounding="nearest"))
+    model = oo.build_graph(params, replace(rule, rounding="nearest"))
     graph = optimized(model, tmp_path)
     for tensor in updated_tensors(contract_of(model)):
         assert unordered_readers(graph, tensor["input"], tensor["output"]) == [], tensor["input"]
+
+
+def test_our_own_rules_need_no_extra_copies(monkeypatch):
+    verdicts, judge = [], update.reads_precede_writes
+    monkeypatch.setattr(update, "reads_precede_writes", lambda *a: verdicts.append(judge(*a)))
+    params = {f"{k}{d}": oo.Param((6, 5), k, dtype=d) for k in ("dense", "sparse") for d in "fe"}
+    for rule in RULES.values():
+        oo.build_graph(params, rule)
+    assert set(verdicts) == {True}
 
 
 def test_the_order_check_sees_a_race():

@@ -78,7 +78,7 @@ def test_frozen_takes_globs_and_exact_names():
     model = with_initializers(dict.fromkeys(["a.0", "a.1", "w[x]", "z"], normal(2)))
     forward = prepare(model, ["a.*", "w[x]"])
     assert (forward.trainable, len(forward.weights)) == (("z",), 4)
-    with pytest.raises(ValueError, match=r"frozen has 'b\*', which matches none.*'a\.0'"):
+    with pytest.raises(ValueError, match=r"frozen 'b\*' matches none.*'a\.0'"):
         prepare(model, ["b*"])
     with pytest.raises(TypeError, match="list of names"):
         prepare(model, "z")

@@ -96,7 +96,9 @@ def test_a_zero_gradient_touches_its_row(backend):
     np.testing.assert_array_equal(optimizer.params["w"], [[1, 1], [0.75, 0.75], [1, 1]])
 
 
-@pytest.mark.parametrize("rule", [oo.Adagrad, oo.RowwiseAdagrad, oo.AdamW])
+@pytest.mark.parametrize(
+    "rule", [oo.Adagrad, oo.RowwiseAdagrad, oo.Adam, oo.AdamW, oo.PartialRowwiseAdam]
+)
 def test_zero_eps_and_zero_gradient_give_no_nan(rule, backend):
     weights = np.ones((2, 3), np.float32)
     optimizer = oo.Optimizer({"w": weights}, rule(lr=10, eps=0, weight_decay=0), **backend)
@@ -108,6 +110,8 @@ def test_zero_eps_and_zero_gradient_give_no_nan(rule, backend):
 @pytest.mark.parametrize(
     ("name", "options"),
     [
+        ("Adam", {}),
+        ("Adam", {"betas": (0.7, 0.9), "eps": 1e-3, "weight_decay": 0.2, "maximize": True}),
         ("AdamW", {}),
         ("AdamW", {"betas": (0.7, 0.9), "eps": 1e-3, "weight_decay": 0.2, "maximize": True}),
         ("SGD", {"momentum": 0.9, "dampening": 0.2, "weight_decay": 0.1}),
@@ -129,7 +133,7 @@ def test_momentum_rules_match_pytorch(name, options, scheduled, backend):
             group["lr"] = schedule(taken)
             group |= (
                 {"betas": (momentum, group["betas"][1])}
-                if name == "AdamW"
+                if name != "SGD"
                 else {"momentum": momentum}
             )
         grad = normal(random, 9, 7)
@@ -156,6 +160,8 @@ def test_momentum_rules_match_pytorch(name, options, scheduled, backend):
         (oo.EnsembleRowwiseAdagrad, {"mode": "row"}, ValueError),
         (oo.AdamW, {"betas": (0.9, 1.0)}, ValueError),
         (oo.AdamW, {"betas": 0.9}, TypeError),
+        (oo.Adam, {"eps": -1}, ValueError),
+        (oo.PartialRowwiseAdam, {"betas": (1, 0.5)}, ValueError),
         (oo.SGD, {"nesterov": True}, ValueError),
     ],
 )

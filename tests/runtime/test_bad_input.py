@@ -185,7 +185,7 @@ def test_weights_that_cannot_be_updated_in_place_are_refused_with_the_fix(array,
     [
         ({"params": {}}, ValueError, "no parameters"),
         ({"params": [ROWS]}, TypeError, "names to arrays"),
-        ({"params": {"a": ROWS, "b": ROWS[1]}}, ValueError, "'a' and 'b' share memory"),
+        ({"params": {"a": ROWS, "b": ROWS[1]}}, ValueError, "'a' and parameter 'b' share memory"),
         ({"params": {"a": np.ones((), np.float32)}}, ValueError, "'a' is a scalar"),
         ({"rules": {"a": oo.SGD(), "c*": oo.SGD()}}, ValueError, r"'c\*' matches none"),
         ({"rules": {"a": oo.SGD()}}, ValueError, "no pattern matches 'b'"),

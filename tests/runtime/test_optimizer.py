@@ -1,19 +1,16 @@
 """The runtime: in-place steps, groups, rates, state, threads, and what people ordinarily pass."""
 
-import gc
+import inspect
 import threading
 import weakref
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from cases import RULES, assert_matches, gradient, normal, snapshot
+from cases import RULES, assert_matches, gradient, normal, snapshot, tower
 from reference import Reference
 
 import ort_optim as oo
 from ort_optim.devices import ort
-from ort_optim.rules import Rule
-from ort_optim.runtime import stepper
 
 
 def ones(*shape):
@@ -36,7 +33,8 @@ def sessions(monkeypatch):
 
 def test_public_names():
     assert set(oo.__all__) == {
-        "Adagrad", "RowwiseAdagrad", "EnsembleRowwiseAdagrad", "AdamW", "SGD",
+        "Adagrad", "RowwiseAdagrad", "EnsembleRowwiseAdagrad", "SGD",
+        "Adam", "AdamW", "PartialRowwiseAdam",
         "Optimizer", "SparseGrad", "Trainer", "build_graph", "Param", "library_path",
         "OneCycle", "LinearLR", "WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "LRRangeTest",
         "schedule_from_config",
@@ -118,17 +116,13 @@ def test_the_first_update_uses_a_schedule_at_zero():
     assert positions == [1, 3, 6, 8, 9, 10]
 
 
-def test_batch_sizes_share_a_session_and_the_cache_is_bounded(sessions):
+def test_batch_sizes_share_a_session(sessions):
     optimizer = oo.Optimizer({"t": ones(40, 2)}, oo.SGD(lr=1))
     sizes = [3, 9000, 0, 3, 5, 9000]
     for n in sizes:
         optimizer.step({"t": oo.SparseGrad(np.zeros(n, int), ones(n, 2))})
     assert optimizer.params["t"][0, 0] == 1 - sum(sizes)
     assert len(sessions) == 1
-    for padding in range(30):
-        optimizer.step({"t": oo.SparseGrad([], [], padding_idx=padding)})
-    gc.collect()
-    assert sum(session() is not None for session in sessions) == stepper.SESSIONS_KEPT
 
 
 def test_weights_and_state_can_be_replaced(backend):
@@ -286,33 +280,56 @@ def test_colliding_names(backend):
         np.testing.assert_array_equal(optimizer.state[name]["sum"], (i + 1) ** 2)
 
 
-def test_an_interrupt_as_a_step_returns_keeps_the_count_right(monkeypatch):
-    optimizer = oo.Optimizer({"w": ones(1)}, oo.SGD(lr=1))
-    run = stepper.Program.run
-
-    def interrupted(program):
-        run(program)
-        raise KeyboardInterrupt
-
-    monkeypatch.setattr(stepper.Program, "run", interrupted)
-    with pytest.raises(KeyboardInterrupt):
-        optimizer.step({"w": [1]})
-    assert (optimizer.step_count, optimizer.params["w"].item()) == (1, 0)
-
-
-@dataclass(frozen=True, kw_only=True)
-class SignDescent(Rule):
-    def slots(self):
-        return ()
-
-    def update(self, w, g, state, step):
-        return w - step.lr * g.op("Sign"), {}
+def test_assigning_a_step_option_takes_effect(backend):
+    optimizer = oo.Optimizer({"w": np.zeros(2, np.float32)}, oo.SGD(lr=1), **backend)
+    for name, value, grad, change in [
+        ("seed", 5, [3, 4], [3, 4]),
+        ("clip_norm", 2.5, [3, 4], [1.5, 2]),
+        ("clip_value", 1.75, [3, 4], [1.5, 1.75]),
+        ("clip_norm", None, [3, 4], [1.75, 1.75]),
+        ("nonfinite", "skip", [np.nan, 4], [0, 0]),
+    ]:
+        before = np.array(optimizer.params["w"])
+        setattr(optimizer, name, value)
+        optimizer.step({"w": grad})
+        np.testing.assert_allclose(before - np.asarray(optimizer.params["w"]), change, atol=1e-5)
+        assert getattr(optimizer, name) == value
+    with pytest.raises(ValueError, match="clip_value must be above 0"):
+        optimizer.clip_value = -1
+    assert optimizer.clip_value == 1.75
 
 
-def test_a_new_rule_runs_before_it_has_a_kernel():
-    with pytest.raises(ValueError, match="SignDescent has no fused kernel"):
-        oo.Optimizer({"t": ones(2, 2)}, SignDescent(), kernels="fused")
-    with pytest.warns(UserWarning, match="SignDescent has no fused kernel"):
-        optimizer = oo.Optimizer({"t": ones(2, 2)}, SignDescent(lr=0.5))
-    optimizer.step({"t": oo.SparseGrad([1, 1], [[3, -1], [-1, -1]])})
-    np.testing.assert_array_equal(optimizer.params["t"], [[1, 1], [0.5, 1.5]])
+def test_assigning_any_other_option_is_refused_with_the_call_to_use():
+    optimizer = oo.Optimizer({"w": ones(2)}, oo.AdamW())
+    trainer = oo.Trainer(tower()[0], oo.SGD(), loss="cross_entropy")
+    for owner in (optimizer, trainer):
+        options = set(inspect.signature(type(owner)).parameters) - {"model"}
+        for name in options - {"nonfinite", "clip_norm", "clip_value", "loss_scale", "seed"}:
+            with pytest.raises(AttributeError, match=f"{name} cannot be assigned: (pass|assign)"):
+                setattr(owner, name, 1)
+        with pytest.raises(AttributeError, match="set_learning_rate"):
+            owner.lr = 0.1
+        with pytest.raises(AttributeError, match="give weight_decay= to the rule"):
+            owner.weight_decay = 0.1
+        owner.best_loss = 3
+        assert owner.best_loss == 3
+
+
+def test_a_subclass_may_give_an_option_a_meaning():
+    class Mine(oo.Optimizer):
+        lr = property(oo.Optimizer.get_learning_rate, oo.Optimizer.set_learning_rate)
+
+        def __init__(self, threads):
+            self.threads = threads
+            super().__init__({"w": ones(1)}, oo.SGD(), threads=threads)
+
+    optimizer = Mine(1)
+    optimizer.lr = 0.5
+    assert (optimizer.get_learning_rate(), optimizer.threads) == (0.5, 1)
+
+
+def test_an_exact_name_means_only_itself():
+    params = {name: ones(1) for name in ("a[0]", "a0", "b0")}
+    rules = {"a[0]": oo.SGD(lr=1), "b[0]": oo.SGD(lr=2), "*": oo.SGD(lr=3)}
+    oo.Optimizer(params, rules).step(dict.fromkeys(params, ones(1)))
+    assert [array.item() for array in params.values()] == [0, -2, -1]

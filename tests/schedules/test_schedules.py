@@ -317,7 +317,7 @@ def test_short_phases_keep_their_peers_numbers():
         (OneCycle, CYCLE, "last_batch_iteration", -2, ValueError),
         (OneCycle, CYCLE, "cycle_length", 5, TypeError),
         (WarmupLR, {"warmup_max_lr": 0.1}, "warmup_min_lr", 0.2, ValueError),
-        (WarmupLR, {"warmup_max_lr": 0.1}, "warmup_num_steps", 0, ValueError),
+        (WarmupLR, {"warmup_max_lr": 0.1}, "warmup_num_steps", -1, ValueError),
         (WarmupLR, {"warmup_max_lr": 0.1}, "warmup_type", "cosine", ValueError),
         (WarmupDecayLR, {}, "total_num_steps", 0, ValueError),
         (WarmupCosineLR, COSINE, "cos_min_ratio", 1.5, ValueError),
@@ -400,3 +400,17 @@ def test_the_optimizers_rate_fills_only_an_open_peak(config, peak):
 def test_a_bad_config_is_refused_with_its_cause(config, error, cause):
     with pytest.raises(error, match=cause):
         schedule_from_config(config)
+
+
+def test_a_configuration_as_people_write_it(tmp_path):
+    path = tmp_path / "config.json"
+    path.write_text("""{
+        "optimizer": {"params": {"lr": "5e-1"}},  // The peak.
+        "scheduler": {"type": "WarmupDecayLR", "params": {
+            "warmup_max_lr": "auto", "warmup_num_steps": 0, "warmup_type": "linear",
+            "total_num_steps": "6",
+        }},
+    }""")
+    with pytest.warns(UserWarning, match="warmup_num_steps=0 acts as 2"):
+        schedule = schedule_from_config(path)
+    assert [schedule(p) for p in range(7)] == [0, 0.25, 0.5, 0.375, 0.25, 0.125, 0]

@@ -1,6 +1,8 @@
 """`Trainer` against PyTorch and by hand. Single gradients are tested in tests/autodiff/."""
 
 import io
+import os
+import sys
 import warnings
 
 import numpy as np
@@ -273,3 +275,32 @@ def test_a_transformer_trains_on_the_gpu_as_on_the_cpu():
         assert on_gpu == pytest.approx(on_cpu, rel=1e-4)
     for name, weights in trainers[0].params.items():
         np.testing.assert_allclose(trainers[1].params[name], weights, atol=1e-4)
+
+
+def test_an_exact_name_means_only_itself_when_it_is_frozen():
+    model = onnx.parser.parse_model("""<ir_version: 8, opset_import: ["" : 17]>
+        g (float[2] x) => (float[2] y) <float[2] "a[0]" = {1, 2}, float[2] a0 = {3, 4}> {
+            y = Sum(x, "a[0]", a0)
+        }""")
+    trainer = oo.Trainer(model, oo.SGD(), frozen=["a[0]"])
+    assert (list(trainer.state), list(trainer.params)) == (["a0"], ["a0", "a[0]"])
+    with pytest.raises(ValueError, match=r"'a\[0\]' matches none"):
+        oo.Trainer(model, {"a[0]": oo.Adagrad()}, frozen=["a[0]"])
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_many_outputs_share_sessions_and_threads(monkeypatch):
+    outputs = {f"y{i}": f"x{i % 4}" for i in range(12)}
+    model = onnx.parser.parse_model(f"""<ir_version: 8, opset_import: ["" : 17]>
+        g ({", ".join(f"float[1] x{i}" for i in range(4))})
+        => ({", ".join(f"float[1] {y}" for y in outputs)}) <float[1] weight = {{2}}> {{
+            {" ".join(f"{y} = Mul({x}, weight)" for y, x in outputs.items())}
+        }}""")
+    before = len(os.listdir("/proc/self/task"))
+    trainer = oo.Trainer(model, oo.SGD(lr=0), output="y0", threads=8)
+    for turn in range(3):
+        if turn == 2:
+            monkeypatch.delattr(ort, "InferenceSession")
+        trainer.step({"x0": [1]}, [1])
+        assert [trainer.predict({x: [3]}, output=y).item() for y, x in outputs.items()] == [6] * 12
+    assert len(os.listdir("/proc/self/task")) - before <= 3 * 7

@@ -115,7 +115,7 @@ def test_a_failure_keeps_the_earlier_files(tmp_path):
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [
-        ({"requires_grad": ["tabel"]}, ValueError, "requires_grad has 'tabel'"),
+        ({"requires_grad": ["tabel"]}, ValueError, "requires_grad 'tabel' matches none"),
         ({"requires_grad": "table"}, TypeError, "requires_grad must be a list"),
         ({"requires_grad": []}, ValueError, "no parameters to train"),
         ({"requires_grad": ["bias"], "frozen_params": ["bias"]}, ValueError, "both name 'bias'"),

@@ -2,9 +2,11 @@
 
 #include <atomic>
 #include <deque>
+#include <functional>
 #include <memory>
 
 #include "operators.h"
+#include "rules/all.h"
 
 namespace ort_optim {
 namespace {
@@ -13,23 +15,27 @@ namespace {
 constexpr int kVariants = 16;
 constexpr int kInvalidArgument = 2;
 
-using Factory = Operator* (*)(const Attributes&);
+constexpr int64_t kMostThreads = 1024;
 
-template <class Chosen, auto... kArguments>
+using Factory = std::function<Operator*(const Attributes&)>;
+
+template <class Chosen>
 Operator* make(const Attributes& attributes) {
-  return new Chosen(attributes, kArguments...);
+  return new Chosen(attributes);
 }
 
-constexpr std::pair<const char*, Factory> kOperators[] = {
-    {"CheckGradient", make<CheckGradient>},
-    {"CoalesceGradient", make<CoalesceGradient>},
-    {"Gate", make<Gate>},
-    {"Adagrad", make<Update, Rule::kAdagrad>},
-    {"RowwiseAdagrad", make<Update, Rule::kRowwiseAdagrad>},
-    {"EnsembleRowwiseAdagrad", make<Update, Rule::kEnsemble>},
-    {"AdamW", make<Update, Rule::kAdamW>},
-    {"SGD", make<Update, Rule::kSgd>},
-};
+// Calls `visit(name, factory)` for each operator.
+template <class Visit>
+void each_operator(Visit visit) {
+  visit("CheckGradient", make<CheckGradient>);
+  visit("CoalesceGradient", make<CoalesceGradient>);
+  visit("Gate", make<Gate>);
+  Rules::each([&](auto tag, int number) {
+    using Chosen = typename decltype(tag)::type;
+    visit(Chosen::kName,
+          [number](const Attributes& given) { return new Update(given, Chosen{}, number); });
+  });
+}
 
 // No exception may cross the C API.
 template <class Body>
@@ -49,6 +55,7 @@ struct Registration : ort::CustomOp {
     const ort::Api& api;
     const Registration& registration;
     std::unique_ptr<Operator> op;
+    int threads;
     std::atomic<bool> run_before{false};
   };
 
@@ -56,7 +63,7 @@ struct Registration : ort::CustomOp {
   Factory factory;
 
   Registration(std::string title, Factory maker)
-      : ort::CustomOp{}, op_name(std::move(title)), factory(maker) {
+      : ort::CustomOp{}, op_name(std::move(title)), factory(std::move(maker)) {
     using Self = const ort::CustomOp*;
     version = ort::kApiVersion;
     name = [](Self self) { return static_cast<const Registration*>(self)->op_name.c_str(); };
@@ -72,14 +79,17 @@ struct Registration : ort::CustomOp {
     create = [](Self self, const ort::Api* api, const ort::KernelInfo* info, void** kernel) {
       const Registration& registration = *static_cast<const Registration*>(self);
       return guarded(*api, registration.op_name, [&] {
-        std::unique_ptr<Operator> op(registration.factory(Attributes(*api, info)));
-        *kernel = new Kernel{*api, registration, std::move(op)};
+        const Attributes attributes(*api, info);
+        const int64_t threads = std::min(attributes.integer("threads", 0, 0), kMostThreads);
+        std::unique_ptr<Operator> op(registration.factory(attributes));
+        *kernel = new Kernel{*api, registration, std::move(op), static_cast<int>(threads)};
       });
     };
     compute = [](void* state, ort::KernelContext* context) {
       Kernel& kernel = *static_cast<Kernel*>(state);
       return guarded(kernel.api, kernel.registration.op_name, [&] {
-        Node node(kernel.api, context, kernel.run_before.load(std::memory_order_relaxed));
+        Node node(kernel.api, context, kernel.run_before.load(std::memory_order_relaxed),
+                  kernel.threads);
         kernel.op->compute(node);
         kernel.run_before.store(true, std::memory_order_relaxed);
       });
@@ -93,20 +103,34 @@ ort::Domain* create_domain(const ort::Api& api) {
   static std::deque<Registration> registrations;
   ort::Domain* domain;
   check(api, api.CreateCustomOpDomain("ort_optim", &domain));
-  for (const auto& [name, factory] : kOperators) {
+  each_operator([&](const char* name, const Factory& factory) {
     for (int variant = 1; variant <= kVariants; ++variant) {
       registrations.emplace_back(variant > 1 ? name + ("_" + std::to_string(variant)) : name,
                                  factory);
       check(api, api.CustomOpDomain_Add(domain, &registrations.back()));
     }
-  }
+  });
   return domain;
 }
 
 }  // namespace
 }  // namespace ort_optim
 
+#ifdef _WIN32
+#define ORT_OPTIM_EXPORT extern "C" __declspec(dllexport)
+#else
 #define ORT_OPTIM_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
+
+// The names of the operators, with spaces between them.
+ORT_OPTIM_EXPORT const char* ort_optim_operators() {
+  static const std::string names = [] {
+    std::string text;
+    ort_optim::each_operator([&](const char* name, const auto&) { (text += name) += ' '; });
+    return text;
+  }();
+  return names.c_str();
+}
 
 ORT_OPTIM_EXPORT const char* ort_optim_variant() { return ort_optim::backend::variant(); }
 

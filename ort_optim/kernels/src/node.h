@@ -19,32 +19,37 @@ inline void check(const ort::Api& api, ort::Status* status) {
   throw std::runtime_error(message);
 }
 
+// An option that a node lacks has its default, `otherwise`: the graph may be older than it is.
 class Attributes {
  public:
   Attributes(const ort::Api& api, const ort::KernelInfo* info) : api_(api), info_(info) {}
 
-  float number(const char* name) const {
+  float number(const char* name, float otherwise) const {
     float value;
-    check(api_, api_.KernelInfoGetAttribute_float(info_, name, &value));
-    return value;
+    return found(name, api_.KernelInfoGetAttribute_float(info_, name, &value)) ? value : otherwise;
   }
 
-  int64_t integer(const char* name, int64_t at_least = INT64_MIN) const {
+  int64_t integer(const char* name, int64_t otherwise, int64_t at_least = INT64_MIN) const {
     int64_t value;
-    check(api_, api_.KernelInfoGetAttribute_int64(info_, name, &value));
+    if (!found(name, api_.KernelInfoGetAttribute_int64(info_, name, &value))) value = otherwise;
     if (value < at_least) {
       throw std::invalid_argument(name + (" must be at least " + std::to_string(at_least)));
     }
     return value;
   }
 
-  bool flag(const char* name) const { return integer(name) != 0; }
+  // For what is no option, and so has no default.
+  int64_t required(const char* name) const { return integer(name, -1, 0); }
+
+  bool flag(const char* name, bool otherwise) const { return integer(name, otherwise) != 0; }
 
   // The position of a string attribute's value among `allowed`.
-  int choice(const char* name, std::initializer_list<const char*> allowed) const {
-    char value[32];
-    size_t size = sizeof value;
-    check(api_, api_.KernelInfoGetAttribute_string(info_, name, +value, &size));
+  int choice(const char* name, std::initializer_list<const char*> allowed,
+             const char* otherwise) const {
+    char text[32];
+    size_t size = sizeof text;
+    const bool given = found(name, api_.KernelInfoGetAttribute_string(info_, name, +text, &size));
+    const char* value = given ? text : otherwise;
     for (const char* const& option : allowed) {
       if (!strcmp(option, value)) return static_cast<int>(&option - allowed.begin());
     }
@@ -52,6 +57,15 @@ class Attributes {
   }
 
  private:
+  // Only ORT's message tells a missing attribute from one of the wrong type.
+  bool found(const char* name, ort::Status* status) const {
+    if (!status) return true;
+    const std::string message = api_.GetErrorMessage(status);
+    api_.ReleaseStatus(status);
+    if (message.find("No attribute with name") != std::string::npos) return false;
+    throw std::invalid_argument(name + (": " + message));
+  }
+
   const ort::Api& api_;
   const ort::KernelInfo* info_;
 };
@@ -134,8 +148,8 @@ struct Tensor {
 // change between runs, so those of scalars and outputs are left out once a node has `run_before`.
 class Node {
  public:
-  Node(const ort::Api& api, ort::KernelContext* context, bool run_before)
-      : api_(api), context_(context), run_before_(run_before) {
+  Node(const ort::Api& api, ort::KernelContext* context, bool run_before, int threads)
+      : api_(api), context_(context), run_before_(run_before), threads_(threads) {
     check(api_, api_.KernelContext_GetInputCount(context_, &input_count_));
   }
 
@@ -196,7 +210,7 @@ class Node {
   }
 
   Queue queue() {
-    Queue queue{nullptr, parallel_for, this};
+    Queue queue{nullptr, parallel_for, this, threads_};
     if (backend::kOnGpu) {
       check(api_, api_.KernelContext_GetGPUComputeStream(context_, &queue.stream));
     }
@@ -225,6 +239,7 @@ class Node {
   const ort::Api& api_;
   ort::KernelContext* context_;
   bool run_before_;
+  int threads_;
   size_t input_count_, next_input_ = 0, next_output_ = 0;
 };
 

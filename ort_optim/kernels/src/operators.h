@@ -2,6 +2,7 @@
 // work as a task, and hands that to the backend. docs/kernels.md lists their inputs.
 #pragma once
 
+#include <type_traits>
 #include <vector>
 
 #include "node.h"
@@ -18,9 +19,9 @@ struct Operator {
 class Reporter : public Operator {
  protected:
   explicit Reporter(const Attributes& attributes) {
-    reporting_.finite = attributes.flag("finite");
-    reporting_.norm = attributes.flag("norm");
-    reporting_.parameter = attributes.integer("parameter", 0);
+    reporting_.finite = attributes.flag("finite", true);
+    reporting_.norm = attributes.flag("norm", false);
+    reporting_.parameter = attributes.required("parameter");
   }
 
   Reporting begin_report(Node& node) const {
@@ -68,12 +69,13 @@ class CheckGradient : public Reporter {
 class CoalesceGradient : public Reporter {
  public:
   explicit CoalesceGradient(const Attributes& attributes)
-      : Reporter(attributes), weighted_(attributes.flag("weighted")) {
-    task_.gradient = Gradient(attributes.choice("gradient", {"sparse", "pooled", "rows"}));
+      : Reporter(attributes), weighted_(attributes.flag("weighted", false)) {
+    task_.gradient =
+        Gradient(attributes.choice("gradient", {"sparse", "pooled", "rows"}, "sparse"));
     task_.mean =
-        attributes.choice("pooling", {"sum", "mean"}) && task_.gradient == Gradient::kPooled;
-    task_.padded = attributes.flag("padded");
-    task_.padding_idx = attributes.integer("padding_idx");
+        attributes.choice("pooling", {"sum", "mean"}, "sum") && task_.gradient == Gradient::kPooled;
+    task_.padded = attributes.flag("padded", false);
+    task_.padding_idx = attributes.integer("padding_idx", 0);
     if (weighted_ && (task_.mean || task_.gradient == Gradient::kRows)) {
       throw std::invalid_argument("per-index weights need a sparse gradient or sum pooling");
     }
@@ -121,9 +123,9 @@ class CoalesceGradient : public Reporter {
 class Gate : public Operator {
  public:
   explicit Gate(const Attributes& attributes) {
-    task_.finite = attributes.flag("finite");
-    task_.clip_norm = attributes.number("clip_norm");
-    task_.groups = attributes.integer("groups", 0);
+    task_.finite = attributes.flag("finite", true);
+    task_.clip_norm = attributes.number("clip_norm", 0);
+    task_.groups = attributes.required("groups");
   }
 
   void compute(Node& node) const override {
@@ -153,38 +155,25 @@ class Gate : public Operator {
 
 class Update : public Operator {
  public:
-  Update(const Attributes& attributes, Rule rule) : sparse_(attributes.flag("sparse")) {
-    task_.rule = rule;
+  // `number` is the rule's place in rules/all.h.
+  template <class Chosen>
+  Update(const Attributes& attributes, Chosen rule, int number)
+      : sparse_(attributes.required("sparse")) {
     Options& options = task_.options;
-    options.stochastic = attributes.choice("rounding", {"nearest", "stochastic"});
-    options.salt = static_cast<uint32_t>(attributes.integer("salt"));
-    options.scaled = attributes.flag("scaled");
-    options.clip_value = attributes.number("clip_value");
-    options.weight_decay = attributes.number("weight_decay");
-    if (rule != Rule::kSgd) options.eps = attributes.number("eps");
-    if (!is_rowwise(rule)) options.maximize = attributes.flag("maximize");
+    options.stochastic = attributes.choice("rounding", {"nearest", "stochastic"}, "stochastic");
+    options.salt = static_cast<uint32_t>(attributes.integer("salt", 0));
+    options.scaled = attributes.flag("scaled", false);
+    options.clip_value = attributes.number("clip_value", 0);
 
-    switch (rule) {
-      case Rule::kAdagrad:
-        options.lr_decay = attributes.number("lr_decay");
-        slots_ = {{"sum"}};
-        break;
-      case Rule::kAdamW:
-        options.beta2 = attributes.number("beta2");
-        slots_ = {{"exp_avg"}, {"exp_avg_sq"}};
-        break;
-      case Rule::kSgd:
-        options.buffered = attributes.flag("buffered");
-        options.nesterov = attributes.flag("nesterov");
-        options.dampening = attributes.number("dampening");
-        if (options.buffered) slots_ = {{"momentum_buffer"}};
-        break;
-      case Rule::kRowwiseAdagrad:
-      case Rule::kEnsemble:
-        options.decoupled = attributes.choice("weight_decay_mode", {"l2", "decoupled"});
-        options.max_norm = attributes.number("max_norm");
-        slots_ = {{"sum", Type::kFloat, true}};
-        if (rule == Rule::kEnsemble) read_ensemble(attributes);
+    static_assert(std::is_trivially_copyable_v<Chosen> && sizeof rule <= sizeof task_.rule_options);
+    rule.read(attributes);
+    memcpy(task_.rule_options, &rule, sizeof rule);
+    task_.rule = number;
+    task_.rowwise = Chosen::kRowwise;
+    for (const Slot& slot : rule.slots()) {
+      if (!slot.name) break;
+      task_.per_row[slots_.size()] = slot.per_row;
+      slots_.push_back(slot);
     }
   }
 
@@ -197,12 +186,10 @@ class Update : public Operator {
     task.scale = node.scalar<float>("scale");
     task.seed = node.scalar<int64_t>("seed");
 
-    Tensor tensors[4];
+    Tensor tensors[1 + kMostSlots];
     tensors[0] = node.input("weights").of_type({Type::kFloat, Type::kHalf, Type::kBFloat});
     const Shape& shape = tensors[0].shape;
-    if (!shape.size() || (!shape.rank && (sparse_ || is_rowwise(task.rule)))) {
-      tensors[0].refuse("has no rows");
-    }
+    if (!shape.rank && (sparse_ || task.rowwise)) tensors[0].refuse("has no rows");
     task.weight_type = tensors[0].type;
     task.table_rows = shape.rows();
     task.width = shape.width();
@@ -230,30 +217,10 @@ class Update : public Operator {
         backend::copy(target, tensors[i].data, tensors[i].bytes(), queue);
       (i ? task.state[i - 1] : task.weights) = target;
     }
-    backend::run(task, queue);
+    if (shape.size()) backend::run(task, queue);
   }
 
  private:
-  struct Slot {
-    const char* name;
-    Type type = Type::kFloat;
-    bool per_row = false;
-  };
-
-  void read_ensemble(const Attributes& attributes) {
-    Options& options = task_.options;
-    options.mode = Mode(attributes.choice("mode", {"counter", "iteration", "table"}));
-    options.ema_decay = attributes.number("ema_decay");
-    options.step_ema = attributes.integer("step_ema", 1);
-    options.step_swap = attributes.integer("step_swap", 1);
-    options.step_start = attributes.integer("step_start", 0);
-    options.warm_start = attributes.flag("warm_start");
-    const bool narrow = attributes.choice("slow_dtype", {"float32", "bfloat16"});
-    task_.slow_type = narrow ? Type::kBFloat : Type::kFloat;
-    slots_.push_back({"slow", task_.slow_type});
-    if (options.mode != Mode::kTable) slots_.push_back({"counter", Type::kInt64, true});
-  }
-
   bool sparse_;
   std::vector<Slot> slots_;
   UpdateTask task_{};

@@ -4,6 +4,7 @@
 // since it is compiled once for each instruction set.
 #pragma once
 
+#include <cmath>
 #include <cstring>
 
 #include "tasks.h"
@@ -89,7 +90,9 @@ ORT_OPTIM_INLINE U narrow(Half, F x) {
   return (size < (143u << 23) ? finite : special) | (bit_cast<U>(x) >> 16 & 0x8000u);
 }
 
-// The `at` of rules.h for one column, on any device.
+ORT_OPTIM_INLINE float root(float x) { return sqrtf(x); }
+
+// The `at` of rules/common.h for one column, on any device.
 struct Single {
   int64_t column;
 

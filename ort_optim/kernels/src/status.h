@@ -36,13 +36,6 @@ static ORT_OPTIM_INLINE bool in_table(const CoalesceTask& task, int64_t index) {
   return static_cast<uint64_t>(index) < static_cast<uint64_t>(task.table_rows);
 }
 
-// For `bag` from 0 to `task.bags`, both included.
-static ORT_OPTIM_INLINE bool bad_offset(const CoalesceTask& task, int64_t bag) {
-  const int64_t offset = task.offsets[bag];
-  return (bag ? offset < task.offsets[bag - 1] : offset != 0) ||
-         (bag == task.bags && offset != task.entries);
-}
-
 // The gate: `begin`, `take` each pair in order, then `finish`.
 struct Verdict {
   int64_t status;

@@ -2,6 +2,7 @@
 // Every pointer to tensor data, scalars too, is in the backend's own memory.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -75,21 +76,28 @@ struct GateTask {
   float* scale;
 };
 
-enum class Rule { kAdagrad, kRowwiseAdagrad, kEnsemble, kAdamW, kSgd };
-enum class Mode { kCounter, kIteration, kTable };
+// One state tensor: shaped like the weights, or with one value a row.
+struct Slot {
+  const char* name = nullptr;  // Null past a rule's last slot.
+  Type type = Type::kFloat;
+  bool per_row = false;
+};
 
-// The options of all rules, under their names in Python. Each rule reads its own.
+constexpr int kMostSlots = 4;
+using Slots = std::array<Slot, kMostSlots>;
+
+// The options that every rule has.
 struct Options {
-  bool stochastic, scaled, maximize, decoupled, warm_start, buffered, nesterov;
-  float clip_value, eps, weight_decay, lr_decay, max_norm, ema_decay, beta2, dampening;
-  Mode mode;
-  int64_t step_ema, step_swap, step_start;
+  bool stochastic, scaled;
+  float clip_value;
   uint32_t salt;
 };
 
 struct UpdateTask {
-  Rule rule;
+  int rule;  // Its place in rules/all.h.
+  bool rowwise;
   Options options;
+  uint64_t rule_options[8];  // The bytes of the rule's own struct.
   const int64_t* status;
   const float* learning_rate;
   const float* momentum;
@@ -97,25 +105,19 @@ struct UpdateTask {
   const float* scale;
   const int64_t* seed;
   int64_t table_rows, width;
-  Type weight_type, slow_type;
+  Type weight_type;
   void* weights;
-  void* state[3];
+  void* state[kMostSlots];
+  bool per_row[kMostSlots];
   const float* grad;
   const int64_t* rows;  // Null for a dense gradient; else `*count` of `capacity` are in use.
   const int64_t* count;
   int64_t capacity;
 };
 
-inline bool is_rowwise(Rule rule) {
-  return rule == Rule::kRowwiseAdagrad || rule == Rule::kEnsemble;
-}
-
-inline bool sweeps(const UpdateTask& task) {
-  return task.rule == Rule::kEnsemble && task.options.mode == Mode::kTable;
-}
-
-static ORT_OPTIM_INLINE bool sweep_due(const UpdateTask& task) {
-  return *task.step % task.options.step_ema == 0 || *task.step % task.options.step_swap == 0;
+// For an index or offset, which its owner may be writing: check what this returns, and use that.
+static ORT_OPTIM_INLINE int64_t read_once(const int64_t* place) {
+  return *static_cast<const volatile int64_t*>(place);
 }
 
 // The number of bits that hold every value up to `largest`.
@@ -128,6 +130,7 @@ struct Queue {
   void* stream;
   void (*parallel_for)(void* pool, void (*body)(void*, size_t), size_t total, void* data);
   void* pool;
+  int threads;  // If above 0, that many of the library's own threads work in place of the pool.
 };
 
 // Hands out aligned pieces of one allocation. With a null base it only measures them.

@@ -65,7 +65,9 @@ Status* CreateStatus(int, const char* message) {
   std::cerr << message << "\n";
   _Exit(2);
 }
-const char* GetErrorMessage(const Status*) { abort(); }
+// The only error that is returned.
+Status* const kMissing = reinterpret_cast<Status*>(&values);
+const char* GetErrorMessage(const Status*) { return "No attribute with name"; }
 void ReleaseStatus(Status*) {}
 Status* CreateCustomOpDomain(const char*, Domain** domain) { return *domain = nullptr, nullptr; }
 Status* CustomOpDomain_Add(Domain*, const CustomOp* op) {
@@ -92,13 +94,16 @@ Status* GetDimensions(const TypeAndShape* info, int64_t* sizes, size_t rank) {
 }
 
 Status* KernelInfoGetAttribute_float(const KernelInfo* info, const char* name, float* value) {
+  if (!info->count(name)) return kMissing;
   return *value = std::stof(info->at(name)), nullptr;
 }
 Status* KernelInfoGetAttribute_int64(const KernelInfo* info, const char* name, int64_t* value) {
+  if (!info->count(name)) return kMissing;
   return *value = std::stoll(info->at(name)), nullptr;
 }
 Status* KernelInfoGetAttribute_string(const KernelInfo* info, const char* name, char* value,
                                       size_t*) {
+  if (!info->count(name)) return kMissing;
   return strcpy(value, info->at(name).c_str()), nullptr;
 }
 

@@ -1,4 +1,4 @@
-// The CPU backend: picks an instruction set, and splits each task among ORT's threads.
+// The CPU backend: picks an instruction set, and splits each task among threads.
 
 #include <cstdlib>
 #include <cstring>
@@ -105,7 +105,7 @@ class Coalescer {
     uint64_t* keys = sort_.keys();
     int64_t kept = 0;
     for (int64_t i = 0; i < task.entries; ++i) {
-      const int64_t index = task.indices[i];
+      const int64_t index = read_once(task.indices + i);
       const bool padding = is_padding(task, index);
       if (!in_table(task, index) && !padding) return -1;
       keys[i] = static_cast<uint64_t>(padding ? task.table_rows : index) << shift | i;
@@ -114,21 +114,24 @@ class Coalescer {
     return kept;
   }
 
+  // False for bad offsets. Padding is known by its key, since the indices are not read again.
   bool assign_bags() const {
-    for (int64_t bag = 0; bag <= task_.bags; ++bag) {
-      if (bad_offset(task_, bag)) return false;
-    }
+    const uint64_t* keys = sort_.keys();
+    const uint64_t first_padding = static_cast<uint64_t>(task_.table_rows) << position_bits_;
+    int64_t end = read_once(task_.offsets);
+    if (end != 0) return false;
     for (int64_t bag = 0; bag < task_.bags; ++bag) {
-      const int64_t begin = task_.offsets[bag], end = task_.offsets[bag + 1];
+      const int64_t begin = std::exchange(end, read_once(task_.offsets + bag + 1));
+      if (end < begin || end > task_.entries) return false;
       std::fill(bags_ + begin, bags_ + end, static_cast<uint32_t>(bag));
       if (task_.mean) {
-        const auto length = std::count_if(task_.indices + begin, task_.indices + end,
-                                          [&](int64_t index) { return !is_padding(task_, index); });
+        const auto length = std::count_if(keys + begin, keys + end,
+                                          [&](uint64_t key) { return key < first_padding; });
         std::fill(factors_ + begin, factors_ + end,
                   1 / static_cast<float>(std::max<int64_t>(length, 1)));
       }
     }
-    return true;
+    return end == task_.entries;
   }
 
   // Without branches: where a run ends cannot be predicted.
@@ -157,14 +160,15 @@ class Coalescer {
 };
 
 // `rows` need not come from CoalesceGradient, and two threads must never share one.
-void check_rows(const UpdateTask& task) {
-  const int64_t count = *task.count;
+int64_t checked_count(const UpdateTask& task) {
+  const int64_t count = read_once(task.count);
   bool sound = count >= 0 && count <= task.capacity;
   if (sound && count) {
     sound = task.rows[0] >= 0 && task.rows[count - 1] < task.table_rows;
     for (int64_t i = 1; i < count; ++i) sound &= task.rows[i - 1] < task.rows[i];
   }
   if (!sound) throw std::invalid_argument("'rows' must hold 'count' ascending rows of the table");
+  return count;
 }
 
 }  // namespace
@@ -216,14 +220,14 @@ void run(const GateTask& task, const Queue&) {
 
 void run(const UpdateTask& task, const Queue& queue) {
   if (*task.status) return;
-  if (task.rows) check_rows(task);
+  const int64_t touched = task.rows ? checked_count(task) : task.table_rows;
   const int64_t size = task.table_rows * task.width;
-  if (sweeps(task) && sweep_due(task)) {
+  if (maths->sweep_due(task)) {
     in_pieces(queue, size, kGrain,
               [&](int64_t, int64_t begin, int64_t end) { maths->sweep(task, begin, end); });
   }
-  const bool by_row = task.rows || is_rowwise(task.rule);
-  const int64_t total = task.rows ? *task.count : by_row ? task.table_rows : size;
+  const bool by_row = task.rows || task.rowwise;
+  const int64_t total = by_row ? touched : size;
   in_pieces(queue, total, by_row ? rows_in_a_piece(task.width) : kGrain,
             [&](int64_t, int64_t begin, int64_t end) { maths->update(task, begin, end); });
 }

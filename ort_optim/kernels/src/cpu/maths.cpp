@@ -5,7 +5,7 @@
 
 #include "team.h"
 // After team.h, whose packs it uses.
-#include "../rules.h"
+#include "../rules/all.h"
 
 // Inlines the lambdas too, so that a rule's scalars stay in registers.
 #define ORT_OPTIM_LOOP __attribute__((flatten, noinline))
@@ -147,8 +147,11 @@ ORT_OPTIM_LOOP void apply_to_rows(const UpdateTask& task, int64_t begin, int64_t
   const int64_t* rows = task.rows;
   const float* grad = task.grad;
   const int64_t width = task.width, ahead = rows ? lookahead(width) : 0;
+  const uint64_t last = task.table_rows - 1;
   const auto span = [&](int64_t i) {
-    const int64_t row = rows ? rows[i] : i;
+    // The rows were checked, but a host that feeds them itself may have changed them since.
+    const uint64_t given = rows ? read_once(rows + i) : i;
+    const int64_t row = given < last ? given : last;
     return Span{row, row * width, width, grad + i * width};
   };
   for (int64_t i = begin - ahead; i < end; ++i) {
@@ -158,7 +161,7 @@ ORT_OPTIM_LOOP void apply_to_rows(const UpdateTask& task, int64_t begin, int64_t
 }
 
 void update(const UpdateTask& task, int64_t begin, int64_t end) {
-  with_rule(task, [&](auto tag) {
+  with_kernel(task, [&](auto tag) {
     using Chosen = typename decltype(tag)::type;
     if constexpr (!Chosen::kRowwise) {
       if (!task.rows) return apply_to_elements<Chosen>(task, begin, end);
@@ -167,9 +170,15 @@ void update(const UpdateTask& task, int64_t begin, int64_t end) {
   });
 }
 
+bool sweep_due(const UpdateTask& task) {
+  bool due = false;
+  with_sweep(task, [&](auto tag) { due = typename decltype(tag)::type(task).due(); });
+  return due;
+}
+
 void sweep(const UpdateTask& task, int64_t begin, int64_t end) {
-  with_types<Sweep>(
-      task, [&](auto tag) { apply_to_elements<typename decltype(tag)::type>(task, begin, end); });
+  with_sweep(task,
+             [&](auto tag) { apply_to_elements<typename decltype(tag)::type>(task, begin, end); });
 }
 
 }  // namespace
@@ -177,9 +186,10 @@ void sweep(const UpdateTask& task, int64_t begin, int64_t end) {
 #define ORT_OPTIM_TEXT_OF(name) #name
 #define ORT_OPTIM_TEXT(name) ORT_OPTIM_TEXT_OF(name)
 #ifdef __aarch64__
-const Maths ORT_OPTIM_ISA = {"neon", squares, sum_rows, update, sweep};
+const Maths ORT_OPTIM_ISA = {"neon", squares, sum_rows, update, sweep_due, sweep};
 #else
-const Maths ORT_OPTIM_ISA = {ORT_OPTIM_TEXT(ORT_OPTIM_ISA), squares, sum_rows, update, sweep};
+const Maths ORT_OPTIM_ISA = {
+    ORT_OPTIM_TEXT(ORT_OPTIM_ISA), squares, sum_rows, update, sweep_due, sweep};
 #endif
 
 }  // namespace ort_optim::cpu

@@ -22,7 +22,8 @@ struct Maths {
   float (*sum_rows)(const CoalesceTask& task, const Runs& runs, int64_t begin, int64_t end);
   // Update touched rows [begin, end), or those elements if the rule and gradient have no rows.
   void (*update)(const UpdateTask& task, int64_t begin, int64_t end);
-  // Run an ensemble's pass over elements [begin, end).
+  // Whether the step begins with a pass over all elements, and that pass over [begin, end).
+  bool (*sweep_due)(const UpdateTask& task);
   void (*sweep)(const UpdateTask& task, int64_t begin, int64_t end);
 };
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "../tasks.h"
+#include "pool.h"
 
 namespace ort_optim::cpu {
 
@@ -18,7 +19,9 @@ void in_pieces(const Queue& queue, int64_t total, int64_t grain, Body body) {
     return;
   }
   const auto call = [](void* data, size_t piece) { (*static_cast<decltype(run)*>(data))(piece); };
-  queue.parallel_for(queue.pool, call, ceil_div(total, grain), &run);
+  const size_t pieces = ceil_div(total, grain);
+  if (queue.threads) return Pool::shared().run(queue.threads, call, pieces, &run);
+  queue.parallel_for(queue.pool, call, pieces, &run);
 }
 
 }  // namespace ort_optim::cpu

@@ -1,4 +1,4 @@
-// One CPU thread as the `Team` of rules.h, with vectors as wide as this compilation allows.
+// One CPU thread as the `Team` of rules/common.h, with vectors as wide as this compilation allows.
 #pragma once
 
 #include <cmath>
@@ -28,8 +28,6 @@ using Floats = float __attribute__((vector_size(4 * kLanes)));
 using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
 using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
 using Quad = float __attribute__((vector_size(16)));
-
-ORT_OPTIM_INLINE float root(float x) { return __builtin_sqrtf(x); }
 
 ORT_OPTIM_INLINE Floats root(Floats x) {
 #if defined(__AVX512F__)

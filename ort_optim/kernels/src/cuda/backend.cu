@@ -66,15 +66,13 @@ void run(const GateTask& task, const Queue& queue) {
 }
 
 void run(const UpdateTask& task, const Queue& queue) {
-  if (sweeps(task)) {
-    with_types<Sweep>(task, [&](auto tag) {
-      launch_on_elements<typename decltype(tag)::type>(task, true, queue.stream);
-    });
-  }
-  with_rule(task, [&](auto tag) {
+  with_sweep(task, [&](auto tag) {
+    launch_on_elements<typename decltype(tag)::type, true>(task, queue.stream);
+  });
+  with_kernel(task, [&](auto tag) {
     using Chosen = typename decltype(tag)::type;
     if constexpr (!Chosen::kRowwise) {
-      if (!task.rows) return launch_on_elements<Chosen>(task, false, queue.stream);
+      if (!task.rows) return launch_on_elements<Chosen, false>(task, queue.stream);
     }
     launch_on_rows<Chosen>(task, queue.stream);
   });

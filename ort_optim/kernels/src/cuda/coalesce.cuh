@@ -57,6 +57,13 @@ struct Runs {
   }
 };
 
+// For `bag` from 0 to `task.bags`, both included.
+ORT_OPTIM_INLINE bool bad_offset(const CoalesceTask& task, int64_t bag) {
+  const int64_t offset = task.offsets[bag];
+  return (bag ? offset < task.offsets[bag - 1] : offset != 0) ||
+         (bag == task.bags && offset != task.entries);
+}
+
 // The last bag that starts at or before `position`. In range even if the offsets are bad.
 ORT_OPTIM_INLINE uint32_t find_bag(const CoalesceTask& task, int64_t position) {
   int64_t low = 0, high = task.bags;
@@ -72,13 +79,14 @@ template <class Key>
 __global__ void make_keys(CoalesceTask task, Key* keys, uint32_t* positions, uint32_t* bags,
                           uint32_t* lengths, Faults* faults) {
   for (int64_t i = thread_number(); i <= task.entries; i += thread_count()) {
-    const bool wanted = i < task.entries && !is_padding(task, task.indices[i]);
-    bool kept = wanted && in_table(task, task.indices[i]);
+    const int64_t index = i < task.entries ? read_once(task.indices + i) : 0;
+    const bool wanted = i < task.entries && !is_padding(task, index);
+    bool kept = wanted && in_table(task, index);
     if (wanted && !kept) faults->index = 1;
     if (bags) kept &= task.bags > 0;
     if (bags && kept) bags[i] = find_bag(task, i);
     if (lengths && kept) atomicAdd(lengths + bags[i], 1u);
-    keys[i] = static_cast<Key>(kept ? task.indices[i] : task.table_rows);
+    keys[i] = static_cast<Key>(kept ? index : task.table_rows);
     positions[i] = static_cast<uint32_t>(i);
   }
   for (int64_t bag = thread_number(); bags && bag <= task.bags; bag += thread_count()) {

@@ -1,4 +1,4 @@
-// A group of lanes in one warp as the `Team` of rules.h.
+// A group of lanes in one warp as the `Team` of rules/common.h.
 #pragma once
 
 #include <initializer_list>
@@ -41,7 +41,6 @@ ORT_OPTIM_ARITHMETIC(*)
 ORT_OPTIM_ARITHMETIC(/)
 #undef ORT_OPTIM_ARITHMETIC
 
-ORT_OPTIM_INLINE float root(float x) { return sqrtf(x); }
 ORT_OPTIM_INLINE Floats root(Floats x) {
   return floats([&](int i) { return root(x.v[i]); });
 }

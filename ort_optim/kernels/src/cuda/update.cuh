@@ -1,9 +1,9 @@
-// Apply a rule of rules.h. Every kernel reads `status` itself, so the host never waits for it.
+// Apply a rule. Every kernel reads `status` itself, so the host never waits for it.
 #pragma once
 
 #include "team.cuh"
 // After team.cuh, whose packs it uses.
-#include "../rules.h"
+#include "../rules/all.h"
 
 namespace ort_optim {
 namespace {
@@ -28,13 +28,16 @@ __global__ void update_rows(UpdateTask task, int log_lanes) {
 }
 
 // A thread for each of `packs` packs, then for each of the last few elements.
-template <class Chosen, class At>
-__global__ void update_elements(UpdateTask task, int64_t packs, bool sweep) {
-  if (*task.status || (sweep && !sweep_due(task))) return;
+template <class Chosen, class At, bool kSweep>
+__global__ void update_elements(UpdateTask task, int64_t packs) {
+  if (*task.status) return;
   constexpr int kColumns = Lanes<At>::kColumns;
   const Chosen rule(task);
+  if constexpr (kSweep) {
+    if (!rule.due()) return;
+  }
   const auto span = [&](int64_t first, int64_t width) {
-    return Span{0, first, width, sweep ? nullptr : task.grad + first};
+    return Span{0, first, width, kSweep ? nullptr : task.grad + first};
   };
   for (int64_t i = thread_number(); i < packs; i += thread_count()) {
     rule.apply(Lanes<At>(0), span(i * kColumns, kColumns));
@@ -48,19 +51,20 @@ __global__ void update_elements(UpdateTask task, int64_t packs, bool sweep) {
 template <class Visit>
 void with_update_team(const UpdateTask& task, int64_t width, Visit visit) {
   // Per-row state is read singly, so where it lies does not matter.
-  const void* sum = is_rowwise(task.rule) ? nullptr : task.state[0];
-  with_team(width, {task.weights, task.grad, sum, task.state[1]}, visit);
+  const auto slot = [&](int i) { return task.per_row[i] ? nullptr : task.state[i]; };
+  static_assert(kMostSlots == 4);
+  with_team(width, {task.weights, task.grad, slot(0), slot(1), slot(2), slot(3)}, visit);
 }
 
-template <class Chosen>
-void launch_on_elements(const UpdateTask& task, bool sweep, void* stream) {
+template <class Chosen, bool kSweep>
+void launch_on_elements(const UpdateTask& task, void* stream) {
   with_update_team(task, 4, [&](auto at, int) {
     using At = decltype(at);
     const int64_t packs = task.table_rows * task.width / Lanes<At>::kColumns;
     // Most steps do not sweep, and a small grid is quicker to dismiss.
     const int64_t blocks =
-        blocks_for(packs, sweep ? cuda::kMostBlocks / 8 + 1 : cuda::kMostBlocks * 8);
-    cuda::launch(update_elements<Chosen, At>, blocks, stream, task, packs, sweep);
+        blocks_for(packs, kSweep ? cuda::kMostBlocks / 8 + 1 : cuda::kMostBlocks * 8);
+    cuda::launch(update_elements<Chosen, At, kSweep>, blocks, stream, task, packs);
   });
 }
 

@@ -1,5 +1,5 @@
-// All that the kernels take from the CUDA toolkit. tests/kernels/native/platform.cuh stands in for this
-// file, so that the rest of their source also runs on a CPU.
+// All that the kernels take from the CUDA toolkit. tests/kernels/native/platform.cuh stands in for
+// this file, so that the rest of their source also runs on a CPU.
 #pragma once
 
 #include <cuda_fp16.h>

@@ -9,18 +9,16 @@ from pathlib import Path
 
 import numpy as np
 
+from ort_optim.graph.checks import StepOptions
 from ort_optim.rules import Rule
 from ort_optim.runtime.gradients import SparseGrad
-from ort_optim.runtime.optimizer import Optimizer
+from ort_optim.runtime.selection import choose_library, open_device
+from ort_optim.runtime.sessions import Sessions
+from ort_optim.runtime.store import Store
+from ort_optim.runtime.updates import apply_gradients
 
 # ORT keeps arithmetic on shapes on the CPU by design. No shape has this many entries.
 _DATA_ELEMENTS = 9
-
-
-class _Traced(Optimizer):
-    def events(self) -> list[dict]:
-        paths = (Path(step.program.session.end_profiling()) for step in self._steps.values())
-        return [event for path in paths for event in json.loads(path.read_text())]
 
 
 def data_nodes_on_cpu(rule: Rule, device: str, kernels: str) -> set[str]:
@@ -32,12 +30,15 @@ def data_nodes_on_cpu(rule: Rule, device: str, kernels: str) -> set[str]:
         "pooled": SparseGrad(indices, values[:10], offsets=np.arange(11) * 2, pooling="mean"),
     }
     params = {name: values.astype("float16" if name == "half" else "float32") for name in grads}
+    opened = open_device(device)
+    store = Store(params, rule, opened, StepOptions(clip_norm=1), loss_scale=2)
     with tempfile.TemporaryDirectory() as folder:
-        optimizer = _Traced(params, rule, device=device, kernels=kernels, clip_norm=1, loss_scale=2)
-        optimizer._trace_prefix = str(Path(folder) / "trace")
+        library = choose_library(kernels, opened, store.groups)
+        sessions = Sessions(opened, library, trace=str(Path(folder) / "trace"))
         for _ in range(2):
-            optimizer.step(grads)
-        runs = [event.get("args", {}) for event in optimizer.events()]
+            apply_gradients(store, sessions, grads)
+        traces = [Path(step.program.session.end_profiling()) for step in sessions.kept()]
+        runs = [event.get("args", {}) for path in traces for event in json.loads(path.read_text())]
     return {
         run["op_name"]
         for run in runs

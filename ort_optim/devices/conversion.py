@@ -1,0 +1,51 @@
+"""Bring host data of any library to a NumPy type, or say why it cannot be."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from ort_optim.devices import foreign
+
+
+def host_array(what: str, array: Any) -> np.ndarray:
+    view = foreign.host_view(what, array)
+    if view is None:
+        raise TypeError(
+            f"{what} must be an array that can be updated in place, got {type(array).__name__}; "
+            "pass np.array(values, dtype=np.float32), and keep that array"
+        )
+    return view
+
+
+def check_convertible(what: str, given: np.dtype, wanted: np.dtype) -> None:
+    if wanted.kind in "iu" and given.kind not in "iu":
+        raise TypeError(f"{what} must be integers, got {given}")
+    if given.kind not in "fiu" and given.name != "bfloat16" and given != wanted:
+        raise TypeError(f"{what} must be real numbers, got {given}")
+
+
+def converted(what: str, data: Any, dtype: np.dtype) -> np.ndarray:
+    """Host data of any library, or a list, as `dtype`."""
+    if getattr(data, "is_sparse", False) or hasattr(data, "tocoo"):
+        raise TypeError(f"{what} is a sparse matrix; pass SparseGrad(indices, values)")
+    array = foreign.host_view(what, data)
+    if array is None:
+        try:
+            array = np.asarray(data)
+        except ValueError as error:
+            raise ValueError(f"{what} is not a rectangular array: {error}") from None
+    if array.size:  # An empty list has no type of its own.
+        if array.dtype == object and all(isinstance(item, int) for item in array.flat):
+            fault = IndexError if dtype.kind in "iu" else ValueError
+            raise fault(f"{what} holds {max(array.flat, key=abs)}, which is out of range")
+        check_convertible(what, array.dtype, dtype)
+        if dtype.kind == "i" and not np.can_cast(array.dtype, dtype):
+            limits = np.iinfo(dtype)
+            for extreme in (int(array.max()), int(array.min())):
+                if not limits.min <= extreme <= limits.max:
+                    raise IndexError(f"{what} holds {extreme}, which is out of range")
+    # A value past float32 becomes infinite, and the step's own check reports it.
+    with np.errstate(over="ignore"):
+        return np.asarray(array, dtype)

@@ -1,0 +1,86 @@
+// The kernel of rules/rowwise_adagrad.py.
+#pragma once
+
+#include "common.h"
+
+namespace ort_optim {
+namespace {
+
+struct RowwiseAdagrad : Rule<RowwiseAdagrad> {
+  static constexpr const char* kName = "RowwiseAdagrad";
+  static constexpr bool kRowwise = true;
+
+  float eps, weight_decay, max_norm;
+  bool decoupled;
+
+  template <class Attributes>
+  void read(const Attributes& attributes) {
+    eps = attributes.number("eps", 1e-8f);
+    weight_decay = attributes.number("weight_decay", 0);
+    max_norm = attributes.number("max_norm", 0);
+    decoupled = attributes.choice("weight_decay_mode", {"l2", "decoupled"}, "l2");
+  }
+
+  Slots slots() const { return {{{"sum", Type::kFloat, true}}}; }
+
+  template <class W>
+  class Kernel {
+   public:
+    ORT_OPTIM_INLINE Kernel(const UpdateTask& task, const RowwiseAdagrad& options)
+        : w_(task, task.weights),
+          gradient_(task),
+          sum_(static_cast<float*>(task.state[0])),
+          lr_(*task.learning_rate),
+          eps_(fmaxf(options.eps, kSmallestEps)),
+          l2_(options.decoupled ? 0 : options.weight_decay),
+          keep_(options.decoupled ? 1 - lr_ * options.weight_decay : 1),
+          max_norm_(options.max_norm),
+          share_(1 / sqrtf(static_cast<float>(task.width))) {}
+
+    template <class Team>
+    ORT_OPTIM_INLINE void apply(Team team, const Span& span) const {
+      update(team, span, [&](auto at, auto w) { w_.store(at, span, w); });
+    }
+
+    template <class Team>
+    ORT_OPTIM_INLINE void prefetch(Team team, const Span& span) const {
+      w_.prefetch(team, span);
+      team.prefetch(sum_ + span.row, 1);
+    }
+
+   protected:
+    // Updates the accumulator, and calls `finish(at, w)` with the new weights.
+    template <class Team, class Finish>
+    ORT_OPTIM_INLINE void update(Team team, const Span& span, Finish finish) const {
+      const auto h = [&](auto at) {
+        const auto g = gradient_(at, span);
+        return l2_ > 0 ? g + l2_ * w_.load(at, span) : g;
+      };
+      const float before = sum_[span.row];
+      // Dividing before squaring keeps the mean finite whenever each square is.
+      const float s =
+          before + team.sum(span.width, [&](auto at) { return square(h(at) * share_); });
+      team.write(sum_ + span.row, s);
+
+      const float step = lr_ / (root(s) + eps_);
+      const auto moved = [&](auto at) { return keep_ * w_.load(at, span) - step * h(at); };
+      if (max_norm_ > 0) {
+        const float norm = root(team.sum(span.width, [&](auto at) { return square(moved(at)); }));
+        const float shrink = norm > max_norm_ ? max_norm_ / norm : 1;
+        team.each(span.width, [&](auto at) { finish(at, moved(at) * shrink); });
+      } else {
+        team.each(span.width, [&](auto at) { finish(at, moved(at)); });
+      }
+    }
+
+    Stored<W> w_;
+
+   private:
+    GradientReader gradient_;
+    float* sum_;
+    float lr_, eps_, l2_, keep_, max_norm_, share_;
+  };
+};
+
+}  // namespace
+}  // namespace ort_optim

@@ -1,0 +1,113 @@
+"""Write a model with its weights, which pass through memory a piece at a time."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+import onnx
+
+from ort_optim.atomic import FilePath, checked_path, replacing
+from ort_optim.ir.recorder import element_type
+from ort_optim.model import storage
+
+_ALIGNMENT = 2**16  # Lets a runtime map external data into memory on every platform.
+_INLINE_BYTES = 1024  # Shape inference cannot read external data, so small constants stay inside.
+
+
+@dataclass(frozen=True)
+class Streamed:
+    """A tensor whose flat elements come in `pieces`, which are taken once."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    pieces: Iterable[np.ndarray]
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+Values = np.ndarray | Streamed
+
+
+def save(
+    skeleton: onnx.ModelProto,
+    weights: Mapping[str, Values],
+    constants: Mapping[str, np.ndarray],
+    path: FilePath,
+    external_data: bool | None = None,
+) -> None:
+    """Write `skeleton` with these as initializers, in `<path>.data` if they are external.
+
+    Then every weight is external, so that one rename replaces all of an earlier export's.
+    """
+    path, tensors = Path(checked_path(path)), {**weights, **constants}
+    if not external_data:
+        size = skeleton.ByteSize() + sum(values.nbytes for values in tensors.values())
+        if external_data is not None and size > storage.PROTOBUF_LIMIT:
+            raise ValueError(f"a model of {size} bytes needs external data")
+        external_data = size > storage.PROTOBUF_LIMIT
+    if not external_data:
+        with replacing(path) as [file]:
+            _write_model(file, skeleton, tensors)
+        return
+
+    model, data_path = onnx.ModelProto(), path.with_name(f"{path.name}.data")
+    model.CopyFrom(skeleton)
+    inside = {name: array for name, array in constants.items() if array.nbytes <= _INLINE_BYTES}
+    with replacing(path, data_path) as [file, data]:
+        for name, values in tensors.items():
+            if name not in inside:
+                model.graph.initializer.append(_append(data, data_path.name, name, values))
+        _write_model(file, model, inside)
+
+
+def _write_model(file: BinaryIO, model: onnx.ModelProto, tensors: Mapping[str, Values]) -> None:
+    """Protobuf would copy the weights twice to serialize them, so their fields are framed here."""
+    graph = model.graph.SerializeToString()
+    heads = []
+    for name, values in tensors.items():
+        head = _described(name, values).SerializeToString()
+        head += _field(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, values.nbytes)
+        size = len(head) + values.nbytes
+        heads.append(_field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, size) + head)
+    size = len(graph) + sum(map(len, heads)) + sum(values.nbytes for values in tensors.values())
+    file.write(storage.without(model, "graph").SerializeToString())
+    file.write(_field(onnx.ModelProto.GRAPH_FIELD_NUMBER, size) + graph)
+    for head, values in zip(heads, tensors.values(), strict=True):
+        file.write(head)
+        _write_values(file, values)
+
+
+def _field(number: int, size: int) -> bytes:
+    """What precedes `size` bytes in a field with a number below 16: a tag, and a base-128 size."""
+    encoded = bytearray([number << 3 | 2])
+    while size >= 0x80:
+        encoded.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([*encoded, size])
+
+
+def _append(file: BinaryIO, location: str, name: str, values: Values) -> onnx.TensorProto:
+    file.write(bytes(-file.tell() % (_ALIGNMENT if values.nbytes >= _ALIGNMENT else 64)))
+    tensor = _described(name, values)
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    entries = {"location": location, "offset": file.tell(), "length": values.nbytes}
+    for key, value in entries.items():
+        tensor.external_data.add(key=key, value=str(value))
+    _write_values(file, values)
+    return tensor
+
+
+def _described(name: str, values: Values) -> onnx.TensorProto:
+    return onnx.TensorProto(name=name, dims=values.shape, data_type=element_type(values.dtype))
+
+
+def _write_values(file: BinaryIO, values: Values) -> None:
+    for piece in values.pieces if isinstance(values, Streamed) else [values]:
+        file.write(storage.as_bytes(piece))

@@ -1,0 +1,16 @@
+"""Warnings that point at the user's own line."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+
+_INSIDE = ("ort_optim.", "contextlib", "onnxruntime.training.")  # The last two call back into us.
+
+
+def warn(message: str, category: type[Warning] = UserWarning) -> None:
+    """Blame the first caller outside this package."""
+    level, frame = 1, inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(_INSIDE):
+        level, frame = level + 1, frame.f_back
+    warnings.warn(message, category, stacklevel=level)

@@ -1,0 +1,129 @@
+"""Open ORT's sessions and keep them, with bounded threads and memory."""
+
+from __future__ import annotations
+
+import random
+from collections import OrderedDict
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import onnx
+from onnx import helper
+
+from ort_optim import arguments, forks
+from ort_optim.devices import ort
+from ort_optim.devices.base import Device
+from ort_optim.devices.cpu import core_count
+from ort_optim.graph.contract import DOMAIN
+from ort_optim.kernels import Library
+
+T = TypeVar("T")
+
+# ORT cannot share a thread pool between sessions, so few have one: a step and two predictions.
+POOLS = 3
+# So many others keep their working memory between runs, and are kept whatever their size.
+ROOMY = 16
+# On the CPU more are kept, up to this total of their inputs and a fixed share for each.
+BUDGET, _SHARE = 1 << 14, 16
+
+
+class Sessions:
+    """`trace` is a file prefix for ORT's record of each session's runs."""
+
+    def __init__(
+        self,
+        device: Device,
+        library: Library | None,
+        threads: int | None = None,
+        capture: bool = False,
+        trace: str | None = None,
+    ) -> None:
+        self.device, self.library, self._trace = device, library, trace
+        self.fused = frozenset() if library is None else library.operators
+        self.threads = (
+            None if threads is None else arguments.integer("threads", threads, at_least=1)
+        )
+        self.capture = arguments.flag("cuda_graph", capture)
+        if self.capture and device.kind != "cuda":
+            raise ValueError(f"cuda_graph=True needs device='cuda', got {str(device)!r}")
+        self._pooled: OrderedDict[Hashable, Any] = OrderedDict()
+        self._others: dict[Hashable, tuple[Any, int]] = {}
+        self._chance = random.Random(0)
+        forks.watch(self)
+
+    def get(self, key: Hashable) -> Any:
+        """What `open` made for `key`, or None."""
+        if (kept := self._others.get(key)) is not None:
+            return kept[0]
+        if key in self._pooled:
+            self._pooled.move_to_end(key)
+        return self._pooled.get(key)
+
+    def open(
+        self,
+        key: Hashable,
+        model: onnx.ModelProto,
+        make: Callable[[Any], T],
+        *,
+        pool: bool,
+        capture: bool = False,
+    ) -> T:
+        """Keep `make(session)` under `key`.
+
+        Without a `pool`, standard operators run on the calling thread, and the fused ones on
+        threads that all sessions share; `model` is changed to tell them so.
+        """
+        self._forget(key)
+        pool = pool and self.threads != 1
+        if not pool and self.device.kind == "cpu":
+            threads = helper.make_attribute("threads", self.threads or core_count())
+            for node in model.graph.node:
+                if node.domain == DOMAIN and node.op_type in self.fused:
+                    node.attribute.append(threads)
+        cost = _SHARE + len(model.graph.input)
+        self._make_room(pool, cost)
+        made = make(self._session(model, pool, capture))
+        if pool:
+            self._pooled[key] = made
+        else:
+            self._others[key] = made, cost
+        return made
+
+    def kept(self) -> list[Any]:
+        return [*self._pooled.values(), *(made for made, _ in self._others.values())]
+
+    def _forget(self, key: Hashable) -> None:
+        self._pooled.pop(key, None)
+        self._others.pop(key, None)
+
+    def after_fork(self) -> None:
+        """A child opens its own, as it needs them."""
+        self._pooled.clear()
+        self._others.clear()
+
+    def _make_room(self, pool: bool, cost: int) -> None:
+        if pool:
+            while len(self._pooled) >= POOLS:
+                self._pooled.popitem(last=False)
+            return
+        others, budget = self._others, BUDGET if self.device.kind == "cpu" else 0
+        while len(others) >= ROOMY and cost + sum(kept for _, kept in others.values()) > budget:
+            # Dropping the oldest would drop every session of a cycle just before its turn.
+            del others[self._chance.choice(list(others))]
+
+    def _session(self, model: onnx.ModelProto, pool: bool, capture: bool) -> Any:
+        path = None if self.library is None else self.library.path
+        try:
+            with self.device.active():
+                return ort.open_session(
+                    model,
+                    self.device.provider(capture),
+                    path,
+                    self.threads if pool else 1,
+                    self._trace,
+                    pool or len(self._others) < ROOMY,
+                )
+        except Exception as error:  # ORT's errors share no other base.
+            if capture and "capture" in str(error):
+                raise ValueError(f"cuda_graph=True cannot capture this step: {error}") from error
+            raise

@@ -1,0 +1,165 @@
+"""Bind a step's graph to a store, and run it all or nothing."""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
+
+import onnx
+
+from ort_optim.devices.buffers import Buffer
+from ort_optim.graph.checks import StepOptions
+from ort_optim.graph.contract import STATUS_BASE, Cause, read_contract
+from ort_optim.runtime import faults
+from ort_optim.runtime.gradients import IndexedGradient
+from ort_optim.runtime.program import Program
+from ort_optim.runtime.sessions import Sessions
+from ort_optim.runtime.store import Store
+
+_log = logging.getLogger("ort_optim")
+
+
+class BoundStep:
+    """A step's session, with everything bound but its data. `frozen` holds what it only reads."""
+
+    def __init__(
+        self,
+        store: Store,
+        options: StepOptions,
+        session: Any,
+        contract: dict[str, Any],
+        capture: bool,
+        frozen: Mapping[str, Buffer],
+    ) -> None:
+        self.options, self.contract = options, contract
+        self._store, self._session, self._capture, self._frozen = store, session, capture, frozen
+        self._thread = threading.local()
+        # By parameter, then by role; and by parameter, for the role "values".
+        self.gradient_inputs = {p["name"]: p["gradient"]["inputs"] for p in contract["parameters"]}
+        self.value_inputs = {
+            name: roles["values"] for name, roles in self.gradient_inputs.items() if roles
+        }
+        self.bind()
+
+    def bind(self) -> None:
+        """Bind the store's tensors where they now lie."""
+        store, contract = self._store, self.contract
+        tensors, scalars, extents = store.tensors, store.scalars, store.tensors.extents
+        program = Program(self._session, store.device, extents.overlap, self._capture)
+        for role, name in contract["inputs"].items():
+            program.bind_input(name, scalars[role])
+        for index, group in enumerate(contract["groups"]):
+            for role, name in group["inputs"].items():
+                program.bind_input(name, scalars[f"{role}.{index}"])
+        program.bind_output(contract["status"], scalars["status"])
+        for entry in contract["parameters"]:
+            pairs = [(entry["weights"], tensors.weights[entry["name"]])]
+            pairs += [(entry["state"][k], b) for k, b in tensors.state[entry["name"]].items()]
+            for names, buffer in pairs:
+                program.bind_input(names["input"], buffer)
+                program.bind_output(names["output"], buffer)
+        if training := contract.get("training"):
+            program.bind_output(training["loss"], scalars["loss"])
+            for name in training["frozen"]:
+                program.bind_input(name, self._frozen[name])
+        self.program, self.extents = program, extents
+
+    def run(self, gradients: Mapping[str, IndexedGradient]) -> tuple[bool, float]:
+        """Run on the data that was fed, inside `Store.writing`. Returns (applied, loss)."""
+        store, program = self._store, self.program
+        counter = store.counter
+        try:
+            rates = store.rates.at(counter.settled)
+            if store.device.kind == "cpu":
+                counter.run(program, store.seed, store.loss_scale, rates)
+            else:
+                with store.device.active():
+                    store.device.wait_for(store.tensors.written)
+                    if self._capture and not hasattr(self._thread, "captured"):
+                        # ORT captures once a thread, by running the graph several times.
+                        # Step 0 is refused by the gate, so those runs change nothing.
+                        store.scalars.send(0, store.seed, store.loss_scale, rates)
+                        program.run()
+                        self._thread.captured = True
+                    counter.run(program, store.seed, store.loss_scale, rates)
+        except BaseException:
+            if counter.attempt and not self._settle()[0]:
+                counter.require_whole()
+            raise
+        finally:
+            program.release()
+        status, loss = self._settle()
+        if not status:
+            return True, loss
+        index, cause = status // STATUS_BASE, Cause(status % STATUS_BASE)
+        error = self._fault(cause, index, gradients, rates, loss)
+        if not (cause.skippable and self.options.nonfinite == "skip"):
+            raise error
+        store.skipped_steps += 1
+        _log.info("step %d skipped: %s", counter.settled + 1, error)
+        return False, loss
+
+    def _settle(self) -> tuple[int, float]:
+        tensors, (status, loss) = self._store.tensors, self._store.counter.settle()
+        if tensors.versioned and not status:
+            tensors.mark_written(self.gradient_inputs)
+        return status, loss
+
+    def _fault(
+        self,
+        cause: Cause,
+        index: int,
+        gradients: Mapping[str, IndexedGradient],
+        rates: list[float],
+        loss: float,
+    ) -> Exception:
+        store, parameters = self._store, self.contract["parameters"]
+        if cause is Cause.RATE:
+            pattern = store.groups[index].pattern
+            return faults.rate_fault(pattern, store.counter.settled + 1, rates[2 * index])
+        if cause is Cause.NORM:
+            return faults.norm_fault()
+        if index == len(parameters) or (cause.skippable and not math.isfinite(loss)):
+            return faults.loss_fault()
+        name = parameters[index]["name"]
+        return faults.gradient_fault(cause, name, (*store.shapes[name], 1)[0], gradients.get(name))
+
+
+def current_step(store: Store, sessions: Sessions, key: Hashable) -> BoundStep | None:
+    """The step that is kept under `key`, if it still suits the store. Begin each step with it."""
+    if store.counter.damage:
+        store.counter.require_whole()
+    if store.tensors.anchors:
+        store.tensors.follow()
+    bound: BoundStep | None = sessions.get(key)
+    if bound is None or bound.options is not store.options:
+        return None
+    if bound.extents is not store.tensors.extents:
+        if sessions.capture:
+            return None
+        bound.bind()
+    return bound
+
+
+def open_step(
+    store: Store,
+    sessions: Sessions,
+    key: Hashable,
+    build: Callable[[StepOptions], onnx.ModelProto],
+    *,
+    pool: bool,
+    frozen: Mapping[str, Buffer] | None = None,
+) -> BoundStep:
+    options, capture = store.options, sessions.capture
+    model = build(options)
+    contract = read_contract(model)
+    return sessions.open(
+        key,
+        model,
+        lambda session: BoundStep(store, options, session, contract, capture, frozen or {}),
+        pool=pool and not capture,
+        capture=capture,
+    )

@@ -1,0 +1,142 @@
+"""All that a run consists of: weights, state, options, rates and progress."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+from ort_optim import arguments, forks
+from ort_optim.atomic import FilePath
+from ort_optim.checkpoint import files
+from ort_optim.checkpoint.contents import Contents, Progress
+from ort_optim.devices.base import Device
+from ort_optim.graph.checks import StepOptions
+from ort_optim.graph.groups import Rules, assign_groups
+from ort_optim.interrupts import uninterrupted
+from ort_optim.runtime.progress import Counter
+from ort_optim.runtime.rates import Rates
+from ort_optim.runtime.scalars import Scalars
+from ort_optim.runtime.tensors import Tensors, adopt_weights, create_state
+
+
+class Store:
+    """Threads take turns by `lock`. `frozen` names parameters that no pattern may reach."""
+
+    def __init__(
+        self,
+        params: Mapping[str, Any],
+        rules: Rules,
+        device: Device,
+        options: StepOptions,
+        *,
+        seed: int = 0,
+        loss_scale: float | None = None,
+        state: Mapping[str, Mapping[str, Any]] | None = None,
+        frozen: Collection[str] = (),
+    ) -> None:
+        self.lock, self._busy = threading.RLock(), threading.Lock()
+        self.device, self.options = device, options
+        self.set_seed(seed)
+        self.loss_scale = 1.0
+        if loss_scale is not None:
+            self.set_loss_scale(loss_scale)
+        weights = adopt_weights(params, device)
+        self.shapes = {name: buffer.shape for name, buffer in weights.items()}
+        self.groups = assign_groups(self.shapes, rules, frozen)
+        slots = create_state(weights, self.groups, device, state or {})
+        self.tensors = Tensors(weights, slots, device)
+        self.rates = Rates(self.groups)
+        self.scalars = Scalars(device, len(self.groups))
+        self.counter = Counter(self.scalars)
+        self.skipped_steps = 0
+        forks.watch(self)
+
+    def writing(self) -> AbstractContextManager[Any]:
+        """Enter this, under the lock, to change weights and count together."""
+        if self._busy.locked():  # Then this thread holds it.
+            raise RuntimeError(
+                "a signal handler or a schedule cannot step, load or set step_count in the middle "
+                "of a step, save or load; set a flag there, and act on it when the call returns"
+            )
+        if self.counter.attempt:
+            self.counter.settle()
+        return self._busy
+
+    def reading(self) -> AbstractContextManager[Any]:
+        """Enter this, under the lock, to copy out weights that are all of one step."""
+        self.counter.require_whole()
+        self.tensors.ready()
+        return nullcontext() if self._busy.locked() else self._busy
+
+    def step_count(self) -> int:
+        if not self.counter.attempt:
+            return self.counter.settled
+        with self.lock:
+            return self.counter.read()[0]
+
+    def set_step_count(self, count: int) -> None:
+        with self.lock, self.writing():
+            self.counter.settled = arguments.integer("step_count", count)
+
+    def set_seed(self, seed: int) -> None:
+        self.seed = arguments.integer("seed", seed, at_most=2**32 - 1)
+
+    def set_options(self, **changes: Any) -> None:
+        with self.lock:
+            if (options := replace(self.options, **changes)) != self.options:
+                self.options = options
+
+    def set_loss_scale(self, scale: float) -> None:
+        scale = arguments.number("loss_scale", scale, positive=True)
+        if 1 / scale > arguments.FLOAT32_MAX:
+            raise ValueError(f"loss_scale must have a reciprocal finite in float32, got {scale}")
+        with self.lock:
+            self.set_options(loss_scale=True)
+            self.loss_scale = scale
+
+    def save(self, path: FilePath) -> None:
+        with self.lock, self.reading():
+            files.save(path, self._contents())
+
+    def load(self, path: FilePath, grow: bool) -> None:
+        with self.lock, self.writing():
+            self.tensors.ready()
+            live = self._contents()
+            with files.fitting(path, live, grow) as (reader, saved):
+
+                def take() -> None:
+                    self.counter.damage = f"the load of {str(path)!r} did not finish"
+                    self.tensors.mark_written(self.shapes)
+                    for name, buffer in live.tensors().items():
+                        reader.read_into(name, buffer)
+                    self.counter.settled, self.skipped_steps = saved.step_count, saved.skipped_steps
+                    self.seed, self.rates.current = saved.seed, list(saved.rates)
+                    if saved.loss_scale is not None:
+                        self.set_loss_scale(saved.loss_scale)
+                    self.counter.damage = None
+
+                uninterrupted(take)
+
+    def _contents(self) -> Contents:
+        progress = Progress(
+            step_count=self.step_count(),
+            skipped_steps=self.skipped_steps,
+            seed=self.seed,
+            loss_scale=self.loss_scale if self.options.loss_scale else None,
+            rates=self.rates.current,
+        )
+        tensors = self.tensors
+        return Contents(tensors.weights, tensors.state, self.groups, self.options, progress)
+
+    def after_fork(self) -> None:
+        """A thread that held the lock does not exist here, and will not finish what it began."""
+        if self.lock.acquire(blocking=False):
+            self.lock.release()
+            return
+        self.lock, self._busy = threading.RLock(), threading.Lock()
+        if self.counter.attempt:
+            self.counter.damage = "this process was forked in the middle of another thread's step"
+            self.counter.attempt = 0
