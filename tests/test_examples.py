@@ -66,3 +66,18 @@ def test_the_readmes_first_program():
     names = {}
     exec(program, names)
     assert np.flatnonzero(names["table"].any(axis=1)).tolist() == [3, 7]
+
+
+@pytest.mark.parametrize(
+    ("page", "weights", "expected"),
+    [
+        ("rules.md", "opt.params['w']", [-1, 1, 0]),
+        ("autodiff.md", "prepare('trained.onnx').weights['weight']", [3]),
+    ],
+)
+def test_the_program_of_a_page(page, weights, expected, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    program = re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)[1]
+    names = {"__name__": __name__}
+    exec(program, names)
+    np.testing.assert_allclose(eval(weights, names), expected, atol=1e-4)

@@ -19,7 +19,8 @@ class Rates:
     def __init__(self, groups: Sequence[Group]) -> None:
         self._patterns = [group.pattern for group in groups]
         self._momenta = [group.rule.initial_momentum() for group in groups]
-        self.current: list[Rate] = [group.rule.lr for group in groups]
+        self.current: list[Rate] = [g.rule.lr for g in groups]  # Replaced, and never edited.
+        self._fixed: tuple[list[Rate] | None, list[float]] = None, []
 
     def _select(self, pattern: str | None) -> Sequence[int]:
         if pattern is None:
@@ -44,12 +45,17 @@ class Rates:
 
     def at(self, taken: int) -> list[float]:
         """Each group's rate, then its momentum. The graph judges rates that are not finite."""
-        values: list[float] = []
-        for group, rate in enumerate(self.current):
+        current, (fixed, values) = self.current, self._fixed
+        if current is fixed:
+            return values
+        values = []
+        for group, rate in enumerate(current):
             if type(rate) is float:
                 values += (rate, self._momenta[group] or 0.0)
             else:
                 values += (self._rate(group, taken), self._momentum(group, taken))
+        if not any(map(callable, current)):
+            self._fixed = current, values
         return values
 
     def _rate(self, group: int, taken: int) -> float:

@@ -91,7 +91,7 @@ class BoundStep:
             raise
         finally:
             program.release()
-        status, loss = self._settle()
+        status, loss = self._settle() if store.tensors.versioned else counter.settle()
         if not status:
             return True, loss
         index, cause = status // STATUS_BASE, Cause(status % STATUS_BASE)
@@ -104,7 +104,7 @@ class BoundStep:
 
     def _settle(self) -> tuple[int, float]:
         tensors, (status, loss) = self._store.tensors, self._store.counter.settle()
-        if tensors.versioned and not status:
+        if not status:
             tensors.mark_written(self.gradient_inputs)
         return status, loss
 
