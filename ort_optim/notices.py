@@ -14,3 +14,15 @@ def warn(message: str, category: type[Warning] = UserWarning) -> None:
     while frame is not None and frame.f_globals.get("__name__", "").startswith(_INSIDE):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, category, stacklevel=level)
+
+
+class FirstOnly:
+    """Gives the first warning that it is called with, and no other."""
+
+    def __init__(self) -> None:
+        self._given = False
+
+    def __call__(self, message: str) -> None:
+        if not self._given:
+            self._given = True
+            warn(message)

@@ -15,7 +15,7 @@ import ort_optim as oo
 PACKAGE = Path(__file__).parents[1] / "ort_optim"
 
 # From the top. Single modules that are not named here are helpers, and come below all of these.
-LAYERS = """__main__ cli __init__ training trainer runtime checkpoint devices kernels autodiff
+LAYERS = """__main__ cli torch __init__ training trainer runtime checkpoint devices kernels autodiff
     model graph rules schedules recorder ir""".split()  # noqa: SIM905
 
 RELEASED = {

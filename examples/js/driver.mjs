@@ -62,6 +62,9 @@ export class Stepper {
         this.tensors[input] = outputs[output];
       }
     }
+    for (const { input, output } of this.contract.training?.statistics ?? []) {
+      this.tensors[input] = outputs[output];
+    }
     this.stepCount += 1;
     return outputs;
   }

@@ -1,12 +1,10 @@
-"""The reverse sweep: from a loss back to each trainable weight."""
+"""Record a model's forward pass, its loss and its backward pass."""
 
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import reduce
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
@@ -14,15 +12,17 @@ from onnx import helper
 
 from ort_optim import arguments
 from ort_optim.autodiff import losses
-from ort_optim.autodiff.dependence import is_smooth, smooth_inputs
-from ort_optim.autodiff.derivatives import DERIVATIVES
-from ort_optim.autodiff.forward import Forward
-from ort_optim.autodiff.tape import Node, Rows, Tape, Unsupported
+from ort_optim.autodiff.rows import Pooled, Rows
+from ort_optim.autodiff.sweep import Blocked, Sweep
+from ort_optim.autodiff.tape import Tape, UnknownRank, UnknownRankError
 from ort_optim.ir import edges, nodes
 from ort_optim.ir.recorder import Recorder, Tensor
+from ort_optim.model import storage
+from ort_optim.model.body import Check, checks_of
+from ort_optim.model.recovery import Forward
 from ort_optim.names import listed
 
-_KEEPS_ROWS = ("Identity", "Cast")  # A table is still a table behind these.
+_MOST_NAMES = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +36,8 @@ class Gradients:
         inputs: The data inputs that the nodes read.
         target: The input that takes the target; None if the model computes its own loss.
         weights: The weights that the nodes read, trained or not.
+        statistics: The value after this step of each running statistic that it moves.
+        checks: Boolean scalars that are true if the batch is at fault, and what each means.
     """
 
     loss: Tensor
@@ -43,6 +45,8 @@ class Gradients:
     inputs: tuple[onnx.ValueInfoProto, ...]
     target: onnx.ValueInfoProto | None
     weights: tuple[onnx.ValueInfoProto, ...]
+    statistics: dict[str, Tensor] = field(default_factory=dict)
+    checks: tuple[tuple[Tensor, Check], ...] = ()
 
 
 def differentiate(
@@ -53,10 +57,13 @@ def differentiate(
     output: str | None = None,
     class_axis: int = -1,
     scale: Tensor | None = None,
+    random_key: Callable[[], Tensor] | None = None,
+    ranks: Mapping[str, int] | None = None,
 ) -> Gradients:
-    """Record the forward pass, the loss and the backward pass.
+    """Record the forward pass in training mode, the loss and the backward pass.
 
     Data inputs and weights keep their names. Every other value gets a name free in `recorder`.
+    The nodes are of the opset of `forward.model`.
 
     Args:
         forward: The model.
@@ -65,10 +72,12 @@ def differentiate(
         output: The output that is the prediction, if the model has several.
         class_axis: The axis of the classes, for "cross_entropy".
         scale: A float32 scalar of `recorder` that multiplies every gradient.
+        random_key: Records the int64 scalar that dropout draws from; by default a random one.
+        ranks: Those of values for which neither inference nor the file gives one.
     """
-    graph = forward.model.graph
-    output = _choose_output([value.name for value in graph.output], loss, output)
-    tape = Tape(graph, [output])
+    training, graph = forward.training, forward.training.graph
+    output = choose_output(forward, loss, output)
+    tape, checks, statistics = _taped(forward, output, ranks)
     if tape.tensor(output).dtype != np.float32:
         raise ValueError(f"the output {output!r} is {tape.shapes.dtype(output)}, not a float")
     if loss in losses.LOSSES:
@@ -82,17 +91,25 @@ def differentiate(
     # stops the runtime from simplifying `1 * w` into a gradient that is the weight's own memory.
     factor = tape.recorder.fresh("scale", np.float32)
     seed = value * 0 + (1 if scale is None else factor)
-    gradients = _Sweep(tape, forward.trainable).run(value.name, seed)
+    sparse = set(forward.trainable) - forward.roles.dense
+    try:
+        gradients = Sweep(tape, tape.forward, forward.trainable, sparse).run([(value.name, seed)])
+    except Blocked as blocked:
+        raise _refusal(blocked, forward.trainable) from None
     if not gradients:
         raise ValueError(
             f"nothing to train: {output!r} depends differentiably on no weight that is not frozen"
         )
 
-    tensors = [t for g in gradients.values() for t in _tensors(g)]
-    body = edges.prune(tape.recorder.nodes, [value.name, *(tensor.name for tensor in tensors)])
-    for item in graph.input:
+    results = [value.name, *statistics.values(), *(check.flag for check in checks)]
+    results += [tensor.name for g in gradients.values() for tensor in _tensors(g)]
+    body = edges.prune(tape.recorder.nodes, results)
+    read = {name for node in body for name in edges.reads(node)} | gradients.keys()
+    for item in forward.model.graph.input:
         recorder.tensor(item.name, np.float32)
     names = {} if scale is None else {factor.name: scale.name}
+    if training.key in read:
+        names[training.key] = (_any_key(recorder) if random_key is None else random_key()).name
     if target is not None:
         names[target.name] = recorder.claim("target")
         target = helper.make_value_info(names[target.name], target.type)
@@ -103,28 +120,68 @@ def differentiate(
     def moved(tensor: Tensor) -> Tensor:
         return recorder.tensor(names.get(tensor.name, tensor.name), tensor.dtype)
 
-    read = {name for node in body for name in edges.reads(node)} | gradients.keys()
-    used = [item for item in graph.input if item.name in read]
+    used = [item for item in graph.input if item.name in read and item.name != training.key]
     return Gradients(
         moved(value),
-        {
-            name: Rows(moved(g.indices), moved(g.values)) if isinstance(g, Rows) else moved(g)
-            for name, g in gradients.items()
-        },
+        {name: _moved(g, moved) for name, g in gradients.items()},
         tuple(item for item in used if item.name not in forward.weights),
         target,
         tuple(item for item in used if item.name in forward.weights),
+        {n: recorder.tensor(names[new], forward.weights[n].dtype) for n, new in statistics.items()},
+        tuple((recorder.tensor(names[check.flag], np.bool_), check) for check in checks),
     )
 
 
-def _choose_output(outputs: list[str], loss: str, output: str | None) -> str:
+def choose_output(forward: Forward, loss: str, output: str | None) -> str:
+    """The output that is the loss, or that the loss is taken of."""
+    declared = {
+        value.name: value.type.tensor_type.elem_type for value in forward.model.graph.output
+    }
+    outputs = list(declared)
     if arguments.choice("loss", loss, [*losses.LOSSES, *outputs]) not in losses.LOSSES:
         if output not in (None, loss):
             raise ValueError(f"output={output!r} has no use when the loss is the output {loss!r}")
         return loss
-    if output is None and len(outputs) > 1:
+    floats = [
+        n for n in outputs if storage.DTYPES.get(declared[n], np.dtype(bool)) in storage.FLOATS
+    ]
+    if output is None and len(floats or outputs) > 1:
         raise ValueError(f"the model has the outputs {outputs}; name the prediction with output=")
-    return arguments.choice("output", outputs[0] if output is None else output, outputs)
+    return arguments.choice("output", (floats or outputs)[0] if output is None else output, outputs)
+
+
+def _taped(
+    forward: Forward, output: str, ranks: Mapping[str, int] | None
+) -> tuple[Tape, list[Check], dict[str, str]]:
+    """The nodes behind `output`, with the checks and running statistics that belong to them."""
+    training = forward.training
+    body = edges.prune(training.graph.node, [output])
+    made = {name for node in body for name in node.output}
+    checks = checks_of(forward.checks, body)
+    statistics = {name: new for name, (new, layers) in training.statistics.items() if layers & made}
+    results = [output, *statistics.values(), *(check.flag for check in checks)]
+    tape = Tape(training.graph, results, forward.model.opset_import[0].version, ranks)
+    tape.padding.update(training.padding)
+    tape.bags.update(training.bags)
+    return tape, checks, statistics
+
+
+def _refusal(blocked: Blocked, trainable: Sequence[str]) -> ValueError:
+    before = [name for name in trainable if name in blocked.sources]
+    rest = [name for name in trainable if name not in blocked.sources]
+    if not rest:
+        advice = "Every parameter comes before it, so export the model without that operator"
+    elif len(before) <= _MOST_NAMES:
+        advice = f"To train the rest, freeze the parameters before it: {before}"
+    else:
+        advice = f"To train the rest, name them in train_only=: {listed(rest, _MOST_NAMES)}"
+    kind = UnknownRankError if isinstance(blocked.reason, UnknownRank) else ValueError
+    return kind(f"cannot differentiate {nodes.describe(blocked.node)}: {blocked.reason}. {advice}")
+
+
+def _any_key(recorder: Recorder) -> Tensor:
+    draw = recorder.op("RandomUniform", shape=[1], high=2.0**24)
+    return draw.cast(np.int64).op("Reshape", [])
 
 
 def _as_scalar(tape: Tape, output: str) -> Tensor:
@@ -137,78 +194,18 @@ def _as_scalar(tape: Tape, output: str) -> Tensor:
     return scalar
 
 
-def _tensors(gradient: Tensor | Rows) -> list[Tensor]:
-    return [gradient.indices, gradient.values] if isinstance(gradient, Rows) else [gradient]
+def _tensors(g: Tensor | Rows) -> list[Tensor]:
+    if isinstance(g, Tensor):
+        return [g]
+    pooled = [g.pooled.offsets, g.pooled.values, g.pooled.weights] if g.pooled else []
+    return [tensor for tensor in (g.indices, g.values, *pooled) if tensor is not None]
 
 
-class _Sweep:
-    def __init__(self, tape: Tape, trainable: Sequence[str]) -> None:
-        self.tape = tape
-        self.trainable = trainable
-        self.parts: dict[str, list[Tensor | Rows]] = defaultdict(list)
-        # For each value that varies smoothly with trainable weights, those weights.
-        self.sources = {name: frozenset([name]) for name in trainable}
-        tables = set(trainable)
-        for node in tape.forward:
-            found = [self.sources[name] for name in smooth_inputs(node) if name in self.sources]
-            if found:
-                outputs = [n for n in node.output if n and is_smooth(node, tape.shapes.dtype(n))]
-                self.sources.update(dict.fromkeys(outputs, frozenset().union(*found)))
-            if nodes.operator(node) in _KEEPS_ROWS and node.input[0] in tables:
-                tables.add(node.output[0])
-        self.tables = frozenset(tables)
-
-    def run(self, loss: str, seed: Tensor) -> dict[str, Tensor | Rows]:
-        if loss in self.sources:
-            self.parts[loss].append(seed)
-        for node in reversed(self.tape.forward):
-            if reached := [name for name in node.output if name in self.parts]:
-                try:
-                    self._pull_back(node)
-                except Unsupported as reason:
-                    blocked = [name for name in self.trainable if name in self.sources[reached[0]]]
-                    raise ValueError(
-                        f"cannot differentiate {nodes.describe(node)}: {reason}. To train the "
-                        f"rest, freeze the parameters before it: [{listed(blocked, 200)}]"
-                    ) from None
-        return {name: self._total(name) for name in self.trainable if name in self.parts}
-
-    def _pull_back(self, node: onnx.NodeProto) -> None:
-        op_type = nodes.operator(node)
-        if op_type in _KEEPS_ROWS:
-            self.parts[node.input[0]] += self.parts.pop(node.output[0])
-            return
-        if op_type not in DERIVATIVES:
-            raise Unsupported("it has no gradient rule")
-        outputs = node.output if op_type == "Split" else node.output[:1]
-        if any(name in self.parts for name in node.output[len(outputs) :]):
-            raise Unsupported("only its first output has a gradient rule")
-        upstream = [self._dense(name) for name in outputs]
-        results = DERIVATIVES[op_type](Node(self.tape, node, self.tables), *upstream)
-        gradients = results if isinstance(results, Sequence) else [results]
-        for name, gradient in zip(node.input, gradients, strict=False):
-            if gradient is not None and name in self.sources:
-                self.parts[name].append(gradient)
-
-    def _total(self, name: str) -> Tensor | Rows:
-        rows = [part for part in self.parts[name] if isinstance(part, Rows)]
-        return _joined(rows) if len(rows) == len(self.parts[name]) else self._dense(name)
-
-    def _dense(self, name: str) -> Tensor:
-        parts = self.parts.get(name, [])
-        dense = [part for part in parts if isinstance(part, Tensor)]
-        total = reduce(Tensor.__add__, dense) if dense else self.tape.zeros(name)
-        if rows := [part for part in parts if isinstance(part, Rows)]:
-            joined, rank = _joined(rows), len(self.tape.shapes.dims(name) or ())
-            total = self.tape.scatter_add(total, joined.indices, joined.values, 0, rank)
-        return total
-
-
-def _joined(parts: Sequence[Rows]) -> Rows:
-    if len(parts) == 1:
-        return parts[0]
-    recorder = parts[0].indices.recorder
-    return Rows(
-        recorder.op("Concat", *(part.indices for part in parts), axis=0),
-        recorder.op("Concat", *(part.values for part in parts), axis=0),
-    )
+def _moved(g: Tensor | Rows, move: Callable[[Tensor], Tensor]) -> Tensor | Rows:
+    if isinstance(g, Tensor):
+        return move(g)
+    pooled = None
+    if g.pooled:
+        weights = None if g.pooled.weights is None else move(g.pooled.weights)
+        pooled = Pooled(move(g.pooled.offsets), move(g.pooled.values), weights)
+    return Rows(move(g.indices), move(g.values), g.padding_idx, pooled)

@@ -10,21 +10,26 @@ import onnx
 from ort_optim.autodiff.derivatives import STOPS
 from ort_optim.ir import edges, nodes
 from ort_optim.model import storage
-
-# Float inputs that only say how to compute: an operator's inputs from this position on.
-_SETTINGS_FROM = {"CastLike": 1, "Dropout": 1, "Resize": 1, "Upsample": 1}
+from ort_optim.model.parameters import SETTINGS
 
 
 def smooth_inputs(node: onnx.NodeProto) -> list[str]:
     """What the node's results may vary smoothly with."""
     op_type = nodes.operator(node)
-    return [] if op_type in STOPS else edges.reads(node)[: _SETTINGS_FROM.get(op_type)]
+    if op_type in SETTINGS:
+        return [name for i, name in enumerate(node.input) if name and i not in SETTINGS[op_type]]
+    return [] if op_type in STOPS else edges.reads(node)
 
 
-def is_smooth(node: onnx.NodeProto, dtype: np.dtype | None) -> bool:
-    """Whether an output of that type carries a gradient."""
-    # Quantized values stand for real ones: refuse them, rather than cut the path in silence.
-    return dtype is None or dtype in storage.FLOATS or "Quantize" in node.op_type
+def is_smooth(
+    node: onnx.NodeProto, dtype: np.dtype | None, varying: Sequence[np.dtype | None] = ()
+) -> bool:
+    """Whether an output of that type carries a gradient, from inputs of the types `varying`."""
+    if dtype is None or dtype in storage.FLOATS:
+        return True
+    # Quantized values stand for real ones: follow them, rather than cut the path in silence.
+    quantized = any(kind is not None and kind not in storage.FLOATS for kind in varying)
+    return "Quantize" in node.op_type or (quantized and dtype.kind != "b" and dtype.itemsize < 8)
 
 
 def reached(

@@ -8,10 +8,12 @@ import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
-from ort_optim.autodiff.tape import Tape
+from ort_optim.autodiff.tape import Tape, UnknownRankError
 from ort_optim.ir.recorder import Tensor, exactly, value_info
 from ort_optim.model import storage
+from ort_optim.model.body import Body, View
 from ort_optim.model.shapes import Dims, Size
+from ort_optim.model.stability import RESHAPES, behind, is_one
 
 IGNORE_INDEX = -100
 
@@ -38,6 +40,10 @@ def record(
     """Record `loss` of the model's `output`. Returns it and the input that takes the target."""
     prediction, dims = tape.tensor(output), tape.shapes.dims(output)
     if loss in _POINTWISE:
+        if loss == "bce_with_logits":
+            logits = behind(tape, output, RESHAPES, _before_sigmoid)
+            prediction = prediction if logits is None else logits
+            tape.follow()
         if dims is None:  # After a Squeeze without axes, the rank depends on the batch size.
             prediction = prediction.op("Reshape", [-1])
             tape.follow()
@@ -49,19 +55,57 @@ def record(
     assert dims is not None
     target, declared = _target(tape, dims[:axis] + dims[axis + 1 :], np.int64)
     classes = tape.vector([dims[axis]]).op("Squeeze")
-    return _cross_entropy(prediction, target, axis, classes), declared
+    logits = _before_softmax(tape, output, axis)
+    return _cross_entropy(prediction if logits is None else logits, target, axis, classes), declared
 
 
 def checked_class_axis(output: str, dims: Sequence[Size] | None, class_axis: int) -> int:
     """The axis of the classes, counted from the front."""
     if not dims or not -len(dims) <= class_axis < len(dims):
-        raise ValueError(
+        raise (UnknownRankError if dims is None else ValueError)(
             f"cross_entropy needs classes on axis {class_axis} of {output!r}, "
             f"whose rank is {'not known' if dims is None else len(dims)}"
         )
     if dims[class_axis] == 1:
         raise ValueError(f"{output!r} has one class, so nothing to learn; use bce_with_logits")
     return class_axis % len(dims)
+
+
+def _before_sigmoid(node: View) -> Tensor | None:
+    return node.x if node.proto.op_type == "Sigmoid" else None
+
+
+def _before_softmax(body: Body, name: str, axis: int) -> Tensor | None:
+    """The logits, if `name` holds probabilities along `axis`."""
+    node = body.writer(name, "Softmax", "Concat", *RESHAPES, past=())
+    dims, given = body.shapes.dims(name), node and node.known_dims()
+    if node is None or not dims or not given:
+        return None
+    op_type = node.proto.op_type
+    if op_type == "Softmax":
+        return node.x if node.attributes.get("axis", -1) % len(dims) == axis else None
+    if op_type == "Concat":  # Two classes as [1 - p, p].
+        rest, p = node.source(0, "Sub"), node.has(1) and node.source(1, "Sigmoid")
+        same = (
+            rest
+            and is_one(rest, 0)
+            and (q := rest.source(1, "Sigmoid"))
+            and p
+            and q.proto is p.proto
+        )
+        if not (p and same and dims[axis] == 2 and given[axis] == 1):
+            return None
+        return (p.x * 0).op("Concat", p.x, axis=axis)
+    if op_type == "Transpose":
+        places = [node.attributes.get("perm", range(len(dims))[::-1])[axis]]
+    else:  # An axis survives a reshape if it keeps its size, and so does all that follows it.
+        places = [i for i in range(len(given)) if _tail(given, i) == _tail(dims, axis)]
+    logits = _before_softmax(body, node.proto.input[0], places[0]) if places else None
+    return logits if logits is None or op_type == "Cast" else node.again(logits)
+
+
+def _tail(dims: Dims, axis: int) -> tuple[Size, list[Size]]:
+    return dims[axis], [size for size in dims[axis + 1 :] if size != 1]
 
 
 def _cross_entropy(logits: Tensor, target: Tensor, axis: int, classes: Tensor) -> Tensor:

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 
 from ort_optim.ir import edges, nodes
-from ort_optim.ir.recorder import Operand, Recorder, Tensor
+from ort_optim.ir.recorder import Recorder, Tensor
 from ort_optim.model import storage
+from ort_optim.model.body import Body, View
 from ort_optim.model.shapes import Dims, Shapes, Size
 
 # Operators whose derivative can be infinite where their own value is fine.
@@ -23,35 +24,66 @@ class Unsupported(Exception):
     """Raised by a rule, with the reason, for a form of its operator that it does not cover."""
 
 
-@dataclass(frozen=True, eq=False)
-class Rows:
-    """A sparse gradient: `values[i]` is added to row `indices[i]`, and rows may repeat."""
-
-    indices: Tensor  # int64 [n], from 0
-    values: Tensor  # float32 [n, *row_shape]
+class UnknownRank(Unsupported):
+    """A batch could tell what is missing."""
 
 
-class Tape:
+class UnknownRankError(ValueError):
+    """The refusal for an `UnknownRank`."""
+
+
+# From outputs, their gradients and the names of some values, to the gradients of those.
+Pull: TypeAlias = Callable[
+    [Sequence[Tensor], Sequence[Tensor | None], Sequence[str]], Mapping[str, Tensor]
+]
+
+
+class Tape(Body):
     """A forward graph with what is known of its values, and the recorder that extends it."""
 
-    def __init__(self, graph: onnx.GraphProto, outputs: Iterable[str]) -> None:
-        self.recorder = Recorder(nodes.every_name(graph))
+    def __init__(
+        self,
+        graph: onnx.GraphProto,
+        outputs: Iterable[str],
+        opset: int,
+        ranks: Mapping[str, int] | None = None,
+    ) -> None:
+        shapes = Shapes(graph.input, graph.value_info, opset, ranks)
+        super().__init__(Recorder(nodes.every_name(graph)), shapes)
         self.recorder.nodes.extend(edges.prune(graph.node, outputs))
-        self.shapes = Shapes(graph.input, [*graph.value_info, *graph.output])
         self.forward: list[onnx.NodeProto] = []
-        self.writers: dict[str, onnx.NodeProto] = {}
         self.readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
         self._memo: dict[tuple[Any, ...], Tensor] = {}
         self.follow()
+
+    def learn(self, node: onnx.NodeProto) -> None:
+        super().learn(node)
+        for name in edges.reads(node):
+            self.readers[name].append(node)
 
     def follow(self) -> None:
         """Count everything recorded so far as part of the forward graph."""
         for node in self.recorder.nodes[len(self.forward) :]:
             self.forward.append(node)
-            self.shapes.add(node)
-            self.writers.update(dict.fromkeys(node.output, node))
-            for name in edges.reads(node):
-                self.readers[name].append(node)
+            self.learn(node)
+
+    def adopt(self, outputs: Sequence[str]) -> list[onnx.NodeProto]:
+        """Learn of the nodes behind `outputs` that a rule has recorded, and return them."""
+        known = {name for node in self.forward for name in node.output}
+        body = edges.prune(self.recorder.nodes, [n for n in outputs if n not in known], known)
+        for node in body:
+            if next(filter(None, node.output)) not in self.shapes.types:
+                self.learn(node)
+        return body
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """While a subgraph is recorded, whose values the graph around it cannot use."""
+        outer, self._memo = self._memo, {}
+        try:
+            yield
+        finally:
+            self._memo = outer
 
     def tensor(self, name: str) -> Tensor:
         """A forward value. Floats are widened or narrowed: all gradients are float32."""
@@ -107,36 +139,33 @@ class Tape:
         return into.op("ScatterElements", positions, values, axis=axis, reduction="add")
 
 
-class Node:
-    """One forward node, as its rule sees it. Methods take the position of an input."""
+class Node(View):
+    """One forward node, as its rule sees it. `varying` holds the values that need a gradient."""
 
-    def __init__(self, tape: Tape, proto: onnx.NodeProto, tables: frozenset[str]) -> None:
-        self.tape = tape
-        self.proto = proto
-        self.recorder = tape.recorder
-        self.attributes = nodes.attributes(proto)
+    def __init__(
+        self,
+        tape: Tape,
+        proto: onnx.NodeProto,
+        tables: Container[str],
+        varying: Container[str],
+        pull: Pull,
+    ) -> None:
+        super().__init__(tape, proto)
+        self.tape, self.varying, self.pull = tape, varying, pull
         self.reads_table = proto.input[0] in tables  # If so, `Rows` are a valid gradient for it.
+        # What its subgraphs read from outside. Their gradients come after the inputs'.
+        self.captured = list(dict.fromkeys(edges.reads(proto)[sum(map(bool, proto.input)) :]))
 
-    def input(self, index: int) -> Tensor:
-        return self.tape.tensor(self.proto.input[index])
-
-    def has(self, index: int) -> bool:
-        return index < len(self.proto.input) and bool(self.proto.input[index])
-
-    @property
-    def inputs(self) -> list[Tensor]:
-        return [self.tape.tensor(name) for name in self.proto.input if name]
-
-    @property
-    def x(self) -> Tensor:
-        return self.input(0)
-
-    @property
-    def y(self) -> Tensor:
-        return self.tape.tensor(self.proto.output[0])
-
-    def constant(self, index: int) -> np.ndarray | None:
-        return self.tape.shapes.constant(self.proto.input[index])
+    def through(
+        self, define: Callable[..., Sequence[Tensor]], upstream: Sequence[Tensor | None]
+    ) -> list[Tensor | None]:
+        """The inputs' gradients, from a definition of the outputs in operators that have rules."""
+        given = [self.optional(index) for index in range(len(self.proto.input))]
+        inputs = [None if x is None else x.op("Identity") for x in given]
+        pairs = zip(inputs, self.proto.input, strict=True)
+        wanted = [x.name for x, name in pairs if x is not None and name in self.varying]
+        gradients = self.pull(define(*inputs), upstream, wanted)
+        return [None if x is None else gradients.get(x.name) for x in inputs]
 
     def dims(self, index: int = 0) -> Dims:
         return self.dims_of(self.proto.input[index])
@@ -148,7 +177,7 @@ class Node:
     def dims_of(self, name: str) -> Dims:
         dims = self.tape.shapes.dims(name)
         if dims is None:
-            raise Unsupported(f"the rank of {name!r} is not known before the model runs")
+            raise UnknownRank(f"the rank of {name!r} is not known before the model runs")
         return dims
 
     def axis(self, default: int) -> int:
@@ -207,9 +236,6 @@ class Node:
             or (reader.op_type in ("Identity", "Cast") and self._feeds_steep(reader.output[0]))
             for reader in self.tape.readers[name]
         )
-
-    def op(self, op_type: str, *inputs: Operand, **attributes: Any) -> Tensor:
-        return self.recorder.op(op_type, *inputs, **attributes)
 
 
 def _column_sums(g: Tensor) -> Tensor:

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any
 from urllib.parse import quote
 
@@ -27,6 +27,24 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Others:
+    """A model's tensors that no rule updates.
+
+    Attributes:
+        saved: Those that a checkpoint holds: what steps move, and what an earlier load has set.
+        loadable: Those that a checkpoint may set.
+        once_trained: Those that an older checkpoint or rule map may treat as parameters.
+        added: The parameters that an older checkpoint may lack.
+    """
+
+    tensors: Mapping[str, Buffer] = field(default_factory=dict)
+    saved: set[str] = field(default_factory=set)
+    loadable: Collection[str] = ()
+    once_trained: Collection[str] = ()
+    added: Collection[str] = ()
+
+
+@dataclass(frozen=True)
 class Contents:
     """A live optimizer, as a checkpoint sees it."""
 
@@ -35,14 +53,19 @@ class Contents:
     groups: Sequence[Group]
     options: StepOptions
     progress: Progress
+    others: Others
 
     def tensors(self) -> dict[str, Buffer]:
-        # A parameter's name comes last, so it may hold anything and still collide with nothing.
-        return {f"params/{name}": buffer for name, buffer in self.weights.items()} | {
-            f"state/{quote(slot, safe='')}/{name}": buffer
-            for name, slots in self.state.items()
-            for slot, buffer in slots.items()
-        }
+        others = self.others
+        return (
+            {weights_key(name): buffer for name, buffer in self.weights.items()}
+            | {
+                state_key(n, slot): b
+                for n, slots in self.state.items()
+                for slot, b in slots.items()
+            }
+            | {buffer_key(name): b for name, b in others.tensors.items() if name in others.saved}
+        )
 
     def metadata(self) -> dict[str, Any]:
         progress = self.progress
@@ -63,6 +86,24 @@ class Contents:
                 for group, rate in zip(self.groups, progress.rates, strict=True)
             ],
         }
+
+
+# A tensor's own name comes last, so it may hold anything and still collide with nothing.
+def weights_key(name: str) -> str:
+    return f"params/{name}"
+
+
+def state_key(name: str, slot: str) -> str:
+    return f"state/{quote(slot, safe='')}/{name}"
+
+
+def buffer_key(name: str) -> str:
+    return f"buffers/{name}"
+
+
+def owner(key: str) -> str:
+    """The name in any of those keys."""
+    return key.split("/", 2 if key.startswith("state/") else 1)[-1]
 
 
 def can_save(rate: Rate) -> bool:

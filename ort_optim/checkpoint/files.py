@@ -9,9 +9,9 @@ from typing import Any
 
 from ort_optim import arguments, bounded_json
 from ort_optim.atomic import FilePath, checked_path, replacing
-from ort_optim.checkpoint.contents import Contents, Progress, can_save, checked_metadata
+from ort_optim.checkpoint.contents import Contents, can_save, checked_metadata
 from ort_optim.checkpoint.format import Reader, TensorInfo, brief, header_of, write
-from ort_optim.checkpoint.matching import match
+from ort_optim.checkpoint.matching import Fit, match
 from ort_optim.notices import warn
 
 
@@ -46,19 +46,19 @@ def save(path: FilePath, live: Contents) -> None:
 
 
 @contextmanager
-def fitting(path: FilePath, live: Contents, grow: bool) -> Iterator[tuple[Reader, Progress]]:
-    """A checkpoint that is sound and fits `live`, and the progress that goes with its tensors."""
+def fitting(path: FilePath, live: Contents, grow: bool) -> Iterator[tuple[Reader, Fit]]:
+    """A checkpoint that is sound and fits `live`, and what to take from it."""
     grow = arguments.flag("grow", grow)
     # However many parameters it has, an optimizer can read what it wrote.
     longest = max(bounded_json.LONGEST, 2 * len(header_of(live.metadata(), live.tensors())))
     with _opened(path, True, longest) as reader:
         try:
-            progress, differences = match(reader.metadata, reader.tensors, live, grow)
+            fit = match(reader.metadata, reader.tensors, live, grow)
         except ValueError as error:
             raise reader.refusal(f"does not fit: {error}") from None
-        for difference in differences:  # Before any write, since a warning may be set to raise.
+        for difference in fit.differences:  # Before any write, since a warning may be set to raise.
             warn(difference)
-        yield reader, progress
+        yield reader, fit
 
 
 @contextmanager

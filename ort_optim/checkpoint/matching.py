@@ -5,10 +5,19 @@ Nothing here changes the optimizer. A misfit is a `ValueError` that names it.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from ort_optim.checkpoint.contents import Contents, Progress, can_save, decode_rate
+from ort_optim.checkpoint.contents import (
+    Contents,
+    Progress,
+    buffer_key,
+    can_save,
+    decode_rate,
+    owner,
+    weights_key,
+)
 from ort_optim.checkpoint.format import TensorInfo
 from ort_optim.devices.buffers import Buffer
 from ort_optim.graph.groups import Group
@@ -19,25 +28,53 @@ from ort_optim.rules import Rate
 _INITIAL_OPTIONS = {"initial_accumulator_value"}
 
 
+@dataclass(frozen=True)
+class Fit:
+    """What a load does, and each way in which the run will differ from the saved one."""
+
+    targets: Mapping[str, Buffer]  # Where each tensor of the file goes.
+    others: Collection[str]  # The names of those that no rule updates.
+    progress: Progress
+    differences: Sequence[str]
+
+
 def match(
     metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo], live: Contents, grow: bool
-) -> tuple[Progress, list[str]]:
-    """The progress to resume from, and each way in which the run will differ from the saved."""
+) -> Fit:
     saved_groups = {name: group for group in metadata["groups"] for name in group["parameters"]}
-    _check_names("parameters", saved_groups, live.weights)
+    others = live.others
+    retired = [name for name in saved_groups if name in others.once_trained]
+    absent = [name for name in live.weights if name in others.added and name not in saved_groups]
+    _check_names("parameters", [*saved_groups, *absent], [*live.weights, *retired])
     for group in live.groups:
         for name in group.names:
-            _check_rule(name, saved_groups[name], group)
-    buffers = live.tensors()
-    _check_names("tensors", tensors, buffers)
-    for name, buffer in buffers.items():
-        _check_tensor(tensors[name], buffer, grow)
+            if name in saved_groups:
+                _check_rule(name, saved_groups[name], group)
+
+    taken = {weights_key(name): name for name in retired}
+    taken |= {buffer_key(name): name for name in others.loadable if buffer_key(name) in tensors}
+    absent += [
+        name for name in others.tensors if name in others.saved and name not in taken.values()
+    ]
+    left_out = {*absent, *retired}
+    targets = {key: buffer for key, buffer in live.tensors().items() if owner(key) not in left_out}
+    targets |= {key: others.tensors[name] for key, name in taken.items()}
+    unused = {key for key in tensors if key.startswith("state/") and owner(key) in retired}
+    _check_names("tensors", [key for key in tensors if key not in unused], targets)
+    for key, buffer in targets.items():
+        _check_tensor(tensors[key], buffer, grow)
 
     differences = list(_step_differences(metadata, live))
+    if absent:
+        differences.append(
+            f"the checkpoint lacks {listed(absent)}, which keep the values they have"
+        )
+    if retired:
+        differences.append(f"{listed(retired)} no longer train, and take the checkpoint's values")
     rates = []
     for group, attached in zip(live.groups, live.progress.rates, strict=True):
         # A group without parameters can only be known by its pattern.
-        sources = [saved_groups[name] for name in group.names] or [
+        sources = [saved_groups[name] for name in group.names if name in saved_groups] or [
             saved for saved in metadata["groups"] if saved["pattern"] == group.pattern
         ]
         rate = _shared_rate(group, sources) if sources else attached
@@ -54,7 +91,7 @@ def match(
         loss_scale=metadata["loss_scale"],
         rates=rates,
     )
-    return progress, differences
+    return Fit(targets, list(taken.values()), progress, differences)
 
 
 def _misfit(what: str, saved: object, live: object, advice: str = "") -> ValueError:
@@ -62,7 +99,7 @@ def _misfit(what: str, saved: object, live: object, advice: str = "") -> ValueEr
 
 
 def _check_names(kind: str, saved: Collection[str], live: Collection[str]) -> None:
-    faults = []
+    faults, saved, live = [], dict.fromkeys(saved), dict.fromkeys(live)
     if missing := [name for name in live if name not in saved]:
         faults.append(f"the checkpoint lacks the {kind} {listed(missing)}")
     if extra := [name for name in saved if name not in live]:

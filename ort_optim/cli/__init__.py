@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary, configure in (
         ("export", "write an optimizer, a schedule or a training step", export.configure),
-        ("inspect", "explain a graph or a checkpoint", inspection.configure),
+        ("inspect", "explain a model, a graph or a checkpoint", inspection.configure),
         ("doctor", "check that this installation steps correctly", _configure_doctor),
     ):
         configure(commands.add_parser(name, help=summary, description=summary, allow_abbrev=False))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,7 @@ import onnx
 from ort_optim.checkpoint.files import Summary
 from ort_optim.ir.recorder import Shape
 from ort_optim.model.storage import DTYPES
+from ort_optim.printing import shape_text, size_text, table
 from ort_optim.training import packing
 
 
@@ -46,6 +47,9 @@ def step(contract: Mapping[str, Any], graph: onnx.GraphProto) -> Iterator[str]:
         weights += training["frozen"]
         roles |= dict.fromkeys(training["frozen"], "weights, frozen")
         roles |= dict.fromkeys(training["inputs"], "input of the model")
+        statistics = [names["input"] for names in training.get("statistics", ())]
+        weights += statistics
+        roles |= dict.fromkeys(statistics, "running statistic")
         roles[training["target"]] = "target"
 
     yield from _interface(graph, roles)
@@ -69,8 +73,8 @@ def on_device(description: Mapping[str, Any]) -> Iterator[str]:
         yield f"  options: {_options(rule['options'])}"
         yield f"  state: {', '.join(rule['state']) or 'none'}"
     members = description["parameters"]
-    rows = [(name, _shape(p["shape"]), f"rule {p['rule']}") for name, p in members.items()]
-    yield from _table("Parameters", rows)
+    rows = [(name, shape_text(p["shape"]), f"rule {p['rule']}") for name, p in members.items()]
+    yield from table("Parameters", rows)
     weights = [("float32", member["shape"]) for member in members.values()]
     yield from _memory(weights, weights * packing.MOMENTS)
 
@@ -86,11 +90,11 @@ def checkpoint(summary: Summary, verified: bool) -> Iterator[str]:
         yield from _group(index, group)
         yield f"  parameters: {', '.join(group['parameters'])}"
     tensors = summary.tensors
-    yield from _table(
-        "Tensors", [(t.name, t.dtype, _shape(t.shape), _bytes(t.nbytes)) for t in tensors]
+    yield from table(
+        "Tensors", [(t.name, t.dtype, shape_text(t.shape), size_text(t.nbytes)) for t in tensors]
     )
     yield from _memory(
-        [(t.dtype, t.shape) for t in tensors if t.name.startswith("params/")],
+        [(t.dtype, t.shape) for t in tensors if not t.name.startswith("state/")],
         [(t.dtype, t.shape) for t in tensors if t.name.startswith("state/")],
     )
 
@@ -119,8 +123,8 @@ def _interface(graph: onnx.GraphProto, roles: Mapping[str, str]) -> Iterator[str
         rows = []
         for value in values:
             dtype, shape = _declared(value)
-            rows.append((value.name, dtype, _shape(shape), roles.get(value.name, "")))
-        yield from _table(title, rows)
+            rows.append((value.name, dtype, shape_text(shape), roles.get(value.name, "")))
+        yield from table(title, rows)
 
 
 def _declared(value: onnx.ValueInfoProto) -> tuple[str, Shape]:
@@ -130,21 +134,10 @@ def _declared(value: onnx.ValueInfoProto) -> tuple[str, Shape]:
     return str(dtype), ["?" if size == "" else size for size in sizes]
 
 
-def _shape(shape: Shape) -> str:
-    return f"[{', '.join(map(str, shape))}]"
-
-
-def _table(title: str, rows: Sequence[Sequence[str]]) -> Iterator[str]:
-    yield f"\n{title}"
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(["", *map(str.ljust, row, widths)]).rstrip()
-
-
 def _memory(
     weights: Iterable[tuple[str, Shape]], state: Iterable[tuple[str, Shape]]
 ) -> Iterator[str]:
-    yield from _table("Memory", [("weights", _total(weights)), ("state", _total(state))])
+    yield from table("Memory", [("weights", _total(weights)), ("state", _total(state))])
 
 
 def _total(tensors: Iterable[tuple[str, Shape]]) -> str:
@@ -154,12 +147,5 @@ def _total(tensors: Iterable[tuple[str, Shape]]) -> str:
         symbols = tuple(sorted(size for size in shape if isinstance(size, str)))
         fixed = math.prod(size for size in shape if isinstance(size, int))
         terms[symbols] += fixed * np.dtype(dtype).itemsize
-    products = [" * ".join([_bytes(count), *symbols]) for symbols, count in terms.items()]
-    return " + ".join(products) or _bytes(0)
-
-
-def _bytes(count: int) -> str:
-    for unit, size in (("TB", 10**12), ("GB", 10**9), ("MB", 10**6), ("kB", 10**3)):
-        if count >= size:
-            return f"{count / size:.1f} {unit}"
-    return f"{count} B"
+    products = [" * ".join([size_text(count), *symbols]) for symbols, count in terms.items()]
+    return " + ".join(products) or size_text(0)

@@ -14,14 +14,14 @@ from onnx import helper
 
 from ort_optim.graph import checks
 from ort_optim.graph.checks import StepOptions
-from ort_optim.graph.contract import describe_rate, write_contract
+from ort_optim.graph.contract import STATUS_BASE, Cause, describe_rate, write_contract
 from ort_optim.graph.functions import Functions
 from ort_optim.graph.groups import Group, Rules, assign_groups
 from ort_optim.graph.params import Param
 from ort_optim.graph.phases import RecordedStep
 from ort_optim.graph.update import WEIGHTS, update
 from ort_optim.ir import edges
-from ort_optim.ir.recorder import Recorder, Shape, Tensor, make_model, value_info
+from ort_optim.ir.recorder import Recorder, Shape, Tensor, element_type, make_model, value_info
 
 
 def build_graph(
@@ -91,10 +91,13 @@ class StepGraph:
         self.recorder = recorder
         self.inputs: list[onnx.ValueInfoProto] = []
         self.outputs: list[onnx.ValueInfoProto] = []
+        self.readings: list[onnx.ValueInfoProto] = []  # Further outputs, such as the loss.
         self._groups, self._options = groups, options
         self._group_of = {name: i for i, group in enumerate(groups) for name in group.names}
         self._functions = Functions(fused)
         self._parameters: dict[str, _Parameter] = {}
+        self._assignments: list[tuple[Tensor, Tensor, Tensor, Shape]] = []
+        self._refusals: list[Tensor] = []
 
         self._rates: list[dict[str, Tensor]] = []
         for index, group in enumerate(groups):
@@ -111,6 +114,25 @@ class StepGraph:
         self.inputs.append(value_info(tensor, shape))
         return tensor
 
+    def seed(self) -> Tensor:
+        """The input of that name, which a graph has only if it is used."""
+        if "seed" not in self.scalars:
+            self.scalars["seed"] = self.input("seed", np.int64, ())
+        return self.scalars["seed"]
+
+    def assign(self, old: Tensor, new: Tensor, shape: Shape) -> Tensor:
+        """Replace the input `old` if the step is applied, and return the output that does.
+
+        `new` must be computed from `old`. If it is not finite, that counts as the loss's fault.
+        """
+        output = self._output(f"{old.name}.new", old.dtype, shape)
+        self._assignments.append((old, new.cast(np.float32), output, shape))
+        return output
+
+    def refuse_if(self, flag: Tensor) -> None:
+        """Refuse the step. Its number follows the parameters, the loss and earlier flags."""
+        self._refusals.append(flag)
+
     def add(
         self, name: str, param: Param, weights: Tensor, gradient: dict[str, Tensor] | None = None
     ) -> None:
@@ -121,8 +143,8 @@ class StepGraph:
         """
         group = self._group_of[name]
         rule = self._groups[group].rule
-        if param.needs_seed(rule) and "seed" not in self.scalars:
-            self.scalars["seed"] = self.input("seed", np.int64, ())
+        if param.needs_seed(rule):
+            self.seed()
         tensors = {WEIGHTS: weights}
         outputs = {WEIGHTS: self._output(f"{name}.new", param.dtype, param.shape)}
         for slot in rule.slots():
@@ -180,16 +202,16 @@ class StepGraph:
         results["decide"] = [status, value_info(scale, ())]
         self._apply(rates, scale, gradients)
         results["apply"] = self.outputs
+        results["gradients"] += self.readings
 
         # ORT cannot infer the output types of a fused operator, so every one is declared.
         between = [
             helper.make_tensor_value_info(value.name, value.type.tensor_type.elem_type, None)
             for value in (*results["check"], results["decide"][1])
         ]
-        outputs = [*self.outputs, status]
-        graph = helper.make_graph(
-            self.recorder.nodes, "step", self.inputs, outputs, value_info=between
-        )
+        outputs = [*self.readings, *self.outputs, status]
+        body = edges.prune(self.recorder.nodes, [value.name for value in outputs])
+        graph = helper.make_graph(body, "step", self.inputs, outputs, value_info=between)
         model = make_model(graph, self._functions.protos)
         write_contract(model, {**self._contract(), **contract})
         return RecordedStep(model, results)
@@ -210,6 +232,8 @@ class StepGraph:
                 gradients.append(value)
                 if role == "indices" and tensor.name not in learned:
                     lookup.append(value)
+        gradients += [value_info(new, shape) for _, new, _, shape in self._assignments]
+        gradients += [value_info(flag, ()) for flag in self._refusals]
         return {"lookup": lookup, "gradients": gradients}
 
     def _apply(
@@ -232,6 +256,13 @@ class StepGraph:
                 self._functions, name, p.param, rule, self._options,
                 scalars, p.tensors, gradients[name], outputs,
             )  # fmt: skip
+        for old, new, output, _ in self._assignments:
+            choice = [self._status.equals(0), new, old.cast(np.float32)]
+            if old.dtype == np.float32:
+                self.recorder.node("Where", choice, [output])
+            else:
+                chosen = self.recorder.op("Where", *choice)
+                self.recorder.node("Cast", [chosen], [output], to=element_type(old.dtype))
 
     def _check(
         self, loss: Tensor | None, loss_scale: Tensor
@@ -274,6 +305,11 @@ class StepGraph:
             plain = replace(options, clip_norm=None, loss_scale=False)
             one = self.recorder.constant(1, np.float32)
             reports += checks.check_gradients(functions, len(numbers), [(loss, loss)], one, plain)
+            for _, new, _, _ in self._assignments:
+                reports += checks.check_gradients(functions, len(numbers), [(new, new)], one, plain)
+        for number, flag in enumerate(self._refusals, len(numbers) + 1):
+            refusal = np.array([STATUS_BASE * number + Cause.INDEX, 0], np.float32)
+            reports.append(flag.cast(np.float32) * refusal)
         return reports, gradients
 
     def _scalar(self, inputs: Mapping[str, Tensor], role: str, default: np.generic) -> Tensor:

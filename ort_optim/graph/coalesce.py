@@ -60,18 +60,18 @@ def coalesce(inputs: Mapping[str, Tensor], param: Param) -> Coalesced:
     count = slots.op("Slice", [-1], [_END])
     rows = ascending.op("ScatterElements", slots, ascending)
 
-    blank_row = _filled(shape_with(recorder.constant([1], np.int64)), 0.0)
+    blank_row = filled(shape_with(recorder.constant([1], np.int64)), 0.0)
     bad_offsets = None
     if param.gradient == "rows":
         touched = rows.op("Slice", [0], count)
         summed = _concat(exactly(values, shape_with(table_rows)).op("Gather", touched), blank_row)
-        return Coalesced(summed, rows, count, _any(~allowed), None)
+        return Coalesced(summed, rows, count, any_true(~allowed), None)
 
     if param.gradient == "pooled":
         offsets = _own_copy(inputs["offsets"])
         bags = offsets.op("Shape") - 1
         values = _concat(exactly(values, shape_with(bags)), blank_row)
-        bag, bad_offsets = _bag_of_each_index(offsets, n, bags)
+        bag, bad_offsets = bag_of_each_index(offsets, n, bags)
         if param.pooling == "mean":
             lengths = _scatter_add(bags + 1, bag, kept.cast(np.float32))
             values = values / per_row(lengths.op("Max", 1.0))
@@ -90,7 +90,7 @@ def coalesce(inputs: Mapping[str, Tensor], param: Param) -> Coalesced:
     )
     summed = flat.op("Reshape", shape_with(count + 1))
     summed = summed.op("ScatterND", count.op("Unsqueeze", [0]), blank_row)
-    return Coalesced(summed, rows, count, _any(~allowed), bad_offsets)
+    return Coalesced(summed, rows, count, any_true(~allowed), bad_offsets)
 
 
 def _own_copy(vector: Tensor) -> Tensor:
@@ -98,14 +98,14 @@ def _own_copy(vector: Tensor) -> Tensor:
     return _concat(vector, [0]).op("Slice", [0], [-1])
 
 
-def _bag_of_each_index(offsets: Tensor, n: Tensor, bags: Tensor) -> tuple[Tensor, Tensor]:
+def bag_of_each_index(offsets: Tensor, n: Tensor, bags: Tensor) -> tuple[Tensor, Tensor]:
     """Also whether the offsets are bad, in which case the bags are wrong but in range."""
     first, last = offsets.op("Slice", [0], [1]), offsets.op("Slice", [-1], [_END])
     falls = offsets < _concat([0], offsets.op("Slice", [0], [-1]))
-    bad = _any(_concat(falls, ~first.equals(0), ~last.equals(n)))
+    bad = any_true(_concat(falls, ~first.equals(0), ~last.equals(n)))
     ends = offsets.op("Slice", [1], [_END])
     ends = ((ends >= 0) & (ends < n)).where(ends, n)
-    ending_here = _scatter_add(n + 1, ends, _filled(bags, 1.0))
+    ending_here = _scatter_add(n + 1, ends, filled(bags, 1.0))
     return _running_sum(ending_here.cast(np.int64)).op("Slice", [0], [-1]), bad
 
 
@@ -114,7 +114,7 @@ def _running_sum(x: Tensor, levels: int = _SCAN_LEVELS) -> Tensor:
     if not levels:
         return x.op("CumSum", np.int64(0))
     n = x.op("Shape")
-    padding = _filled(_SCAN_BLOCK - n % _SCAN_BLOCK, np.int64(0))
+    padding = filled(_SCAN_BLOCK - n % _SCAN_BLOCK, np.int64(0))
     blocks = _concat(x, padding).op("Reshape", [-1, _SCAN_BLOCK]).op("CumSum", np.int64(1))
     totals = blocks.op("Gather", np.int64(_SCAN_BLOCK - 1), axis=1)
     before = _running_sum(totals, levels - 1) - totals
@@ -122,10 +122,10 @@ def _running_sum(x: Tensor, levels: int = _SCAN_LEVELS) -> Tensor:
 
 
 def _scatter_add(shape: Tensor, targets: Tensor, values: Tensor) -> Tensor:
-    return _filled(shape, 0.0).op("ScatterElements", targets, values, reduction="add")
+    return filled(shape, 0.0).op("ScatterElements", targets, values, reduction="add")
 
 
-def _filled(shape: Tensor, value: float | np.int64) -> Tensor:
+def filled(shape: Tensor, value: float | np.int64) -> Tensor:
     fill = np.array([value], np.float32 if isinstance(value, float) else np.int64)
     return shape.op("ConstantOfShape", dtype=fill.dtype, value=numpy_helper.from_array(fill))
 
@@ -135,6 +135,6 @@ def _concat(*parts: Operand) -> Tensor:
     return recorder.op("Concat", *parts, axis=0)
 
 
-def _any(flags: Tensor) -> Tensor:
+def any_true(flags: Tensor) -> Tensor:
     counts = _concat(flags.cast(np.float32), np.zeros(1, np.float32))
     return counts.op("ReduceSum", keepdims=0) > 0

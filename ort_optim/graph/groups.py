@@ -23,9 +23,15 @@ class Group:
 
 
 def assign_groups(
-    shapes: Mapping[str, Sequence[int | str]], rules: Rules, frozen: Collection[str] = ()
+    shapes: Mapping[str, Sequence[int | str]],
+    rules: Rules,
+    frozen: Collection[str] = (),
+    retired: Collection[str] = (),
 ) -> tuple[Group, ...]:
-    """Give each parameter to the first pattern that matches it. None matches the `frozen`."""
+    """Give each parameter to the first pattern that matches it. None matches the `frozen`.
+
+    A pattern for `retired` names, which an earlier release trained, is no error.
+    """
     names = list(shapes)
     if not names:
         raise ValueError("there are no parameters to optimize")
@@ -43,10 +49,12 @@ def assign_groups(
         if len({slot.name for slot in rule.slots()}) < len(rule.slots()):
             raise ValueError(f"two slots of {type(rule).__name__} have the same name")
         found = matches(pattern, shapes, frozen) if isinstance(rules, Mapping) else names
-        if not found:
+        if not found and (constants := matches(pattern, retired)):
+            warn(f"pattern {pattern!r} has no effect: {listed(constants)} do not train")
+        elif not found:
             raise ValueError(f"pattern {pattern!r} matches none of the parameters {listed(names)}")
         members = tuple(name for name in found if name in left)
-        if not members and pattern != "*":
+        if found and not members and pattern != "*":
             warn(f"pattern {pattern!r} has no effect: earlier ones take {listed(found)}")
         for name in members:
             del left[name]

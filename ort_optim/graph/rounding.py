@@ -14,7 +14,7 @@ from ort_optim.ir.recorder import Tensor
 _WORD = 2**32
 
 
-def _mix(x: Tensor) -> Tensor:
+def mix(x: Tensor) -> Tensor:
     x = x % _WORD * 0x2C1B3C6D % _WORD
     high = x // 2**16
     return (x + high * high) * 0x297A2D39 % _WORD
@@ -22,7 +22,7 @@ def _mix(x: Tensor) -> Tensor:
 
 def random_key(seed: Tensor, salt: Tensor, step: Tensor, stream: int) -> Tensor:
     """The key of one write (`stream`) of one parameter (`salt`) in one step."""
-    return _mix(_mix(_mix(_mix(seed) + salt) + step) + stream)
+    return mix(mix(mix(mix(seed) + salt) + step) + stream)
 
 
 def round_stochastically(x: Tensor, dtype: np.dtype, key: Tensor, elements: Tensor) -> Tensor:
@@ -32,7 +32,7 @@ def round_stochastically(x: Tensor, dtype: np.dtype, key: Tensor, elements: Tens
     """
     info = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call, unused-ignore]
     spare_bits = 23 - info.nmant
-    draw = (_mix(key + elements) // 2 ** (32 - spare_bits)).cast(np.float32) * 2.0**-spare_bits
+    draw = (mix(key + elements) // 2 ** (32 - spare_bits)).cast(np.float32) * 2.0**-spare_bits
     size = abs(x).op("Min", float(info.max))
     # The power of two at or below `bounded`, by Rump's "unit in the first place".
     bounded = size.op("Clip", float(info.smallest_normal), 2.0**100)

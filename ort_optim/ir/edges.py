@@ -38,3 +38,12 @@ def prune(
             needed.update(name for name in reads(node) if name not in given)
             kept.append(node)
     return kept[::-1]
+
+
+def computed_from(nodes: Iterable[onnx.NodeProto], sources: Iterable[str]) -> set[str]:
+    """The values that depend on the contents of `sources`, and not only on their shapes."""
+    found = set(sources)
+    for node in nodes:
+        if node.op_type not in ("Shape", "Size") and not found.isdisjoint(reads(node)):
+            found.update(node.output)
+    return found

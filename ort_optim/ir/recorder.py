@@ -4,12 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import onnx
 from numpy.typing import DTypeLike
 from onnx import helper, numpy_helper
+
+from ort_optim.ir import edges
+
+T = TypeVar("T")
 
 # The newest that ONNX Runtime 1.19.2 loads everywhere; `onnx` would stamp its own.
 IR_VERSION = 9
@@ -165,23 +169,30 @@ class Recorder:
         otherwise: Callable[[], Sequence[Tensor]],
     ) -> list[Tensor]:
         """An `If` whose branches are whatever the two functions record."""
-        then_graph, results = self._subgraph("then", then)
-        else_graph, _ = self._subgraph("else", otherwise)
+        then_graph, results = self.subgraph("then", then)
+        else_graph, _ = self.subgraph("else", otherwise)
         outputs = [self.fresh("if", result.dtype) for result in results]
         self.node("If", [condition], outputs, then_branch=then_graph, else_branch=else_graph)
         return outputs
 
-    def _subgraph(
-        self, name: str, record: Callable[[], Sequence[Tensor]]
-    ) -> tuple[onnx.GraphProto, list[Tensor]]:
+    def aside(self, record: Callable[[], T]) -> tuple[list[onnx.NodeProto], T]:
+        """The nodes that `record` appends, kept out of this graph, and what it returns."""
         outer = self.nodes, self._constants
         self.nodes, self._constants = [], {}
         try:
-            results = self.own(record())
-            infos = [value_info(result, None) for result in results]
-            return helper.make_graph(self.nodes, self.claim(name), [], infos), results
+            result = record()
+            return self.nodes, result
         finally:
             self.nodes, self._constants = outer
+
+    def subgraph(
+        self, name: str, record: Callable[[], Sequence[Tensor]], inputs: Sequence[Tensor] = ()
+    ) -> tuple[onnx.GraphProto, list[Tensor]]:
+        """A graph of what the results of `record` need, and those results."""
+        body, results = self.aside(lambda: self.own(record()))
+        given, made = ([value_info(tensor, None) for tensor in side] for side in (inputs, results))
+        body = edges.prune(body, [result.name for result in results])
+        return helper.make_graph(body, self.claim(name), given, made), results
 
     def own(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """`tensors` as outputs of the current graph: each written once, by one of its nodes."""

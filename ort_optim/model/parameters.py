@@ -3,105 +3,136 @@
 from __future__ import annotations
 
 import re
-from collections import Counter
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 
 import numpy as np
 import onnx
 
 from ort_optim.ir import edges, nodes
-from ort_optim.ir.recorder import Recorder
-from ort_optim.model.storage import FLOATS
-from ort_optim.names import listed
-from ort_optim.notices import warn
+from ort_optim.model import modes, storage
+from ort_optim.model.notes import Notes
+from ort_optim.names import matches
 
-# What `torch.onnx.export(dynamo=True)` notes about its graph and its values.
-_SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
-_KIND = "pkg.torch.export.graph_signature.InputSpec.kind"
-_FOLDED_FROM = "pkg.onnxscript.optimizer.folded_from"
+# Float inputs that only say how to compute, and get no gradient.
+SETTINGS = {
+    "CastLike": (1,),
+    "Dropout": (1,),
+    "Resize": (1, 2),
+    "Upsample": (1,),
+    "QuantizeLinear": (1,),
+    "DequantizeLinear": (1,),
+    "com.microsoft.MatMulNBits": (2, 3),
+}
 
 _GENERATED_NAME = re.compile(r"^(onnx::|val_\d|scalar_tensor|/|\d+$)|const", re.IGNORECASE)
 _LIFTED_CONSTANT = re.compile(r"/Constant(_\d+)?_output_0$")
 _PARAMETER_NAME = re.compile(r"weight|bias", re.IGNORECASE)
+_BUFFER_NAME = re.compile(r"(^|\.)(\w*inv_freq|running_mean|running_var|cos_cached|sin_cached)$")
+_ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Max", "Min", "Pow", "Where", "Clip"}
 _LARGEST_MASK = 2**22  # In elements; saves a pass over every embedding table.
 
 
 def find(model: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> set[str]:
-    """The initializers that are parameters. See docs/autodiff.md for the cases."""
-    declared = _declared_parameters(model)
-    notes = _notes(model)
-    statistics = {node.input[index] for node, index in _statistics(model.graph)}
+    """The initializers that are parameters."""
+    return set(arrays) - set(constants(model, arrays))
 
-    def is_parameter(name: str, array: np.ndarray) -> bool:
-        if array.dtype not in FLOATS or array.size == 0 or name in statistics:
-            return False
-        note = notes.get(name, {})
-        if _KIND in note:
-            return note[_KIND] == "PARAMETER"
-        if declared and _FOLDED_FROM in note:
-            return not set(declared).isdisjoint(_sources(note))
+
+def constants(model: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> dict[str, str]:
+    """The other initializers, each with the reason. See docs/models.md for the cases."""
+    return by_use(model, arrays) | by_value(model, arrays)
+
+
+def by_value(model: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> dict[str, str]:
+    """The constants that their own name, value or marking gives away."""
+    notes = Notes(model)
+    statistics = {n for node in modes.normalizations(model.graph.node) for n in node.input[3:]}
+
+    def reason(name: str, array: np.ndarray) -> str | None:
+        if array.dtype not in storage.FLOATS or array.size == 0:
+            return "not floats"
+        if name in statistics:
+            return "a running statistic"
+        if (marked := notes.is_parameter(name)) is not None:
+            return None if marked else "no parameter, says the exporter"
         if _LIFTED_CONSTANT.search(name) or (array.size == 1 and _GENERATED_NAME.search(name)):
-            return False
+            return "a generated name"
         if array.ndim == 0 and model.producer_name != "pytorch":
-            return bool(_PARAMETER_NAME.search(name))
-        return array.size > _LARGEST_MASK or not float(array.min()) <= -1e30
+            return None if _PARAMETER_NAME.search(name) else "a scalar"
+        return "a mask" if is_mask(array) else None
 
-    return {name for name, array in arrays.items() if is_parameter(name, array)}
+    return {name: why for name, array in arrays.items() if (why := reason(name, array))}
 
 
-def untie(model: onnx.ModelProto, arrays: dict[str, np.ndarray]) -> None:
-    """Undo, in place, the merging of initializers that only happened to be equal.
+def by_use(model: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> dict[str, str]:
+    """The constants that only their readers, or an exporter's habits, give away."""
+    notes, uses = Notes(model), _uses(model.graph)
+    has_variables = model.producer_name == "tf2onnx" and any("ReadVariableOp" in n for n in arrays)
 
-    1. PyTorch's TorchScript exporter replaces the second of two equal tensors, such as two fresh
-       LayerNorm scales, with an Identity. A parameter that is really shared gets no Identity.
-    2. Running statistics that share an initializer with anything else get their own.
+    def reason(name: str) -> str | None:
+        if uses[name] and all(index in SETTINGS.get(op, ()) for op, index in uses[name]):
+            return f"a setting of {uses[name][0][0]}"
+        # The converter gives a name like const_fold_opt__7 to a variable that it has reshaped.
+        named = "ReadVariableOp" in name or name.startswith("const_fold_opt")
+        if has_variables and not named and all(op in _ELEMENTWISE for op, _ in uses[name]):
+            return "no TensorFlow variable"
+        if notes.is_parameter(name) is None and _BUFFER_NAME.search(name):
+            return "a buffer, by its name"
+        return None
+
+    return {name: why for name in arrays if (why := reason(name))}
+
+
+def is_mask(array: np.ndarray) -> bool:
+    return array.size <= _LARGEST_MASK and float(array.min()) <= -1e30
+
+
+def _uses(graph: onnx.GraphProto) -> dict[str, list[tuple[str, int]]]:
+    """Each value's readers, as the operator and the position among its inputs."""
+    uses = defaultdict(list)
+    for node in graph.node:
+        captured = edges.reads(node)[sum(map(bool, node.input)) :]
+        for index, name in enumerate([*node.input, *captured]):
+            uses[name].append((nodes.operator(node), index))
+    return uses
+
+
+def lift_constants(
+    model: onnx.ModelProto, arrays: dict[str, np.ndarray], trainable: Sequence[str]
+) -> set[str]:
+    """Make initializers of the `Constant` nodes that are weights, and return their names.
+
+    They are those that `trainable` names, or the likely ones if there is no float initializer.
     """
-    graph = model.graph
-    if model.producer_name == "pytorch":
-        outputs = {output.name for output in graph.output}
-        for index, node in reversed(list(enumerate(graph.node))):
-            merged = node.op_type == "Identity" and re.fullmatch(r"Identity_\d+", node.name)
-            if merged and node.input[0] in arrays and node.output[0] not in outputs:
-                arrays[node.output[0]] = arrays[node.input[0]].copy()
-                del graph.node[index]
-
-    uses = Counter(name for node in graph.node for name in edges.reads(node))
-    recorder = Recorder([*arrays, *nodes.every_name(graph)])
-    for node, index in _statistics(graph):
-        shared = node.input[index]
-        if shared in arrays and uses[shared] > 1:
-            uses[shared] -= 1
-            node.input[index] = recorder.claim(f"{shared}.statistic")
-            arrays[node.input[index]] = arrays[shared].copy()
-
-
-def warn_of_lost_parameters(model: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> None:
-    """PyTorch's newer exporter merges equal parameters and drops zero biases, beyond repair."""
-    notes = _notes(model)
-    kept = {*arrays, *(source for name in arrays for source in _sources(notes.get(name, {})))}
-    lost = [name for name in _declared_parameters(model) if name not in kept]
-    if lost:
-        warn(
-            f"the exporter left out the parameters {listed(lost, 20)}. Unless they are unused "
-            "or tied on purpose, it merged or dropped them for their values, and training will "
-            "differ from PyTorch's: export with torch.onnx.export(..., optimize=False)"
-        )
-
-
-def _statistics(graph: onnx.GraphProto) -> list[tuple[onnx.NodeProto, int]]:
-    normalizations = [node for node in graph.node if node.op_type == "BatchNormalization"]
-    return [(node, index) for node in normalizations for index in (3, 4)]
-
-
-def _declared_parameters(model: onnx.ModelProto) -> list[str]:
-    signature = "".join(item.value for item in model.graph.metadata_props if item.key == _SIGNATURE)
-    return re.findall(r"PARAMETER target='([^']+)'", signature)
-
-
-def _notes(model: onnx.ModelProto) -> dict[str, dict[str, str]]:
-    values = (*model.graph.value_info, *model.graph.input)
-    return {value.name: {item.key: item.value for item in value.metadata_props} for value in values}
-
-
-def _sources(note: Mapping[str, str]) -> list[str]:
-    return re.findall(r"'([^']+)'", note.get(_FOLDED_FROM, ""))
+    read: dict[str, Callable[[], np.ndarray]] = {}
+    for node in model.graph.node:
+        if nodes.operator(node) == "Constant" and node.attribute:
+            [form, *_] = node.attribute
+            if form.name == "value_floats":
+                read[node.output[0]] = partial(np.array, form.floats, np.float32)
+            elif form.name == "value_float":
+                read[node.output[0]] = partial(np.array, form.f, np.float32)
+            elif storage.DTYPES.get(form.t.data_type, np.dtype(bool)) in storage.FLOATS:
+                read[node.output[0]] = partial(storage.read, form.t)
+    texts = [pattern for pattern in trainable if isinstance(pattern, str)]
+    weights = {name for pattern in texts for name in matches(pattern, read, arrays)}
+    lifted = set(weights)
+    if not any(array.dtype in storage.FLOATS for array in arrays.values()):
+        uses = _uses(model.graph)
+        for name, values in ((name, reader()) for name, reader in read.items()):
+            as_weights = [op for op, index in uses[name] if index not in SETTINGS.get(op, ())]
+            is_bias = values.ndim and (not _GENERATED_NAME.search(name) or "Gemm" in as_weights)
+            if (
+                as_weights
+                and (values.size > 1 or (values.size and is_bias))
+                and not is_mask(values)
+            ):
+                lifted.add(name)
+        statistics = {n for node in modes.normalizations(model.graph.node) for n in node.input[3:]}
+        weights |= lifted - statistics
+    arrays.update({name: reader() for name, reader in read.items() if name in lifted})
+    for index in reversed(range(len(model.graph.node))):
+        if model.graph.node[index].output[0] in lifted:
+            del model.graph.node[index]
+    return weights

@@ -8,7 +8,8 @@ broadcast of the sizes "#1" and "#2" is "#1|#2", which absorbs either from then 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+import string
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,6 +27,7 @@ _BROADCASTING = frozenset(
     {"Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "Where"}
     | {"And", "Or", "Xor", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 )
+_QUANTIZED_PRODUCT = "com.microsoft.MatMulNBits"
 
 
 def broadcast(*shapes: Dims) -> Dims:
@@ -42,15 +44,22 @@ class Shapes:
     """Follows a graph at our opset, node by node.
 
     `hints` are the model's own annotations. They may be stale, so only their types and ranks are
-    used, and only for operators that ONNX cannot infer.
+    used, and only where ONNX cannot infer those. `hinted` lists such values.
     """
 
     def __init__(
-        self, inputs: Iterable[onnx.ValueInfoProto], hints: Iterable[onnx.ValueInfoProto] = ()
+        self,
+        inputs: Iterable[onnx.ValueInfoProto],
+        hints: Iterable[onnx.ValueInfoProto] = (),
+        opset: int = OPSET,
+        ranks: Mapping[str, int] | None = None,
     ) -> None:
+        self.opset, self._ranks = opset, ranks or {}
+        self.hinted: list[str] = []
         self.types: dict[str, onnx.TypeProto] = {}
         self.origins: dict[str, tuple[str, int]] = {}  # The first value and axis with a symbol.
         self._dims: dict[str, Dims] = {}
+        self._unsure: set[str] = set()
         self._values: dict[str, np.ndarray] = {}
         self._hints = {hint.name: hint.type for hint in hints}
         self.declare(inputs)
@@ -59,7 +68,16 @@ class Shapes:
         for value in inputs:
             dims = _read_dims(value.type)
             fixed = dims and [size if isinstance(size, int) else None for size in dims]
+            if fixed is None and value.name in self._ranks:
+                fixed = [None] * self._ranks[value.name]
             self._define(value.name, value.type, fixed)
+
+    def described(self, name: str) -> onnx.ValueInfoProto:
+        """Its type and rank."""
+        kind, dims = self.types[name].tensor_type.elem_type, self.dims(name)
+        if not kind:
+            return helper.make_value_info(name, self.types[name])
+        return helper.make_tensor_value_info(name, kind, dims and [None] * len(dims))
 
     def assume(self, name: str, dims: Dims) -> None:
         """Take the shape of `name` from a check that the graph makes when it runs."""
@@ -89,9 +107,11 @@ class Shapes:
         for name in filter(None, node.output):
             kind = inferred.get(name) or self._hints.get(name) or onnx.TypeProto()
             dims = _read_dims(kind)
-            if name not in inferred:
-                dims = dims and [None] * len(dims)
             better = self._symbolic_dims(node)
+            if better is None and (name not in inferred or dims is None):
+                better = dims = self._told(node, name)
+            if nodes.operator(node) == _QUANTIZED_PRODUCT:
+                kind = self.types[node.input[0]]
             self._define(name, kind, dims if better is None else better)
         dtype = self.dtype(node.output[0])
         if dtype is not None and not node.domain:
@@ -101,6 +121,21 @@ class Shapes:
                 raise ValueError(f"{nodes.describe(node)} is invalid: {error}") from error
             if value is not None and np.size(value) <= folding.LARGEST:
                 self._values[node.output[0]] = np.asarray(value, object)
+
+    def _told(self, node: onnx.NodeProto, name: str) -> list[Size | None] | None:
+        """The rank that a batch showed, or else that the file declares."""
+        if name in self._ranks:
+            return [None] * self._ranks[name]
+        # Without axes, a Squeeze has the declared rank only for some sizes of batch.
+        unsure = node.op_type == "Squeeze" and not any(node.input[1:])
+        if unsure or not self._unsure.isdisjoint(edges.reads(node)):
+            self._unsure.add(name)
+            return None
+        if name not in self._hints:
+            return None
+        self.hinted.append(name)
+        dims = _read_dims(self._hints[name])
+        return dims and [None] * len(dims)
 
     def _define(self, name: str, kind: onnx.TypeProto, dims: Sequence[Size | None] | None) -> None:
         self.types[name] = kind
@@ -126,17 +161,18 @@ class Shapes:
         constants = {name: self.constant(name) for name in names}
         try:
             return onnx.shape_inference.infer_node_outputs(
-                onnx.defs.get_schema(node.op_type, OPSET),
+                onnx.defs.get_schema(node.op_type, self.opset),
                 node,
                 {"": onnx.TypeProto()} | {name: self.types[name] for name in names},
                 {n: storage.to_proto(n, c) for n, c in constants.items() if c is not None},
-                opset_imports=[helper.make_opsetid("", OPSET)],
+                opset_imports=[helper.make_opsetid("", self.opset)],
                 ir_version=IR_VERSION,
             )
         except (
             onnx.defs.SchemaError,
             onnx.checker.ValidationError,
             onnx.shape_inference.InferenceError,
+            ValueError,  # For an input whose type is not known.
         ):
             return {}  # The runtime is the judge of validity, and has operators of its own.
 
@@ -150,6 +186,25 @@ class Shapes:
             case "MatMul" if complete and min(map(len, shapes)) >= 2:
                 a, b = shapes
                 return (*broadcast(a[:-2], b[:-2]), a[-2], b[-1])
+            case "Einsum" if complete:
+                terms, result = explicit(nodes.attributes(node)["equation"], list(map(len, shapes)))
+                pairs = [
+                    p for t, s in zip(terms, shapes, strict=True) for p in zip(t, s, strict=True)
+                ]
+                return [broadcast(*((s,) for c, s in pairs if c == label))[0] for label in result]
+            case "MaxPool" | "AveragePool" | "LpPool" if shapes:
+                # At the end of an axis, ONNX's inference and the runtimes disagree.
+                if nodes.attributes(node).get("ceil_mode"):
+                    return [*shapes[0][:2], *[None] * (len(shapes[0]) - 2)]
+            case "ConvTranspose" if shapes:  # Likewise, where the padding is not spelled out.
+                options = nodes.attributes(node)
+                if "output_shape" in options or "SAME" in options.get("auto_pad", ""):
+                    return [shapes[0][0], *[None] * (len(shapes[0]) - 1)]
+            case "Resize" if any(node.input[3:]) and "axes" not in nodes.attributes(node):
+                if nodes.attributes(node).get("keep_aspect_ratio_policy", "stretch") == "stretch":
+                    return self._sizes(node.input[3]) or None
+            case op_type if op_type == _QUANTIZED_PRODUCT and (left := self.dims(node.input[0])):
+                return [*left[:-1], nodes.attributes(node)["N"]]
             case "ConstantOfShape":
                 return self._sizes(node.input[0])
             case "Reshape" if (sizes := self._sizes(node.input[1])) is not None:
@@ -242,3 +297,16 @@ def _reshaped(old: Dims | None, sizes: list[Size | None], copies_zeros: bool) ->
         elif len(left) == 1 and total == given:
             missing = left[0]
     return [missing if size == -1 else size for size in new]
+
+
+def explicit(equation: str, ranks: list[int]) -> tuple[list[str], str]:
+    """The labels of an Einsum's operands and result, with nothing left implied."""
+    left, arrow, result = equation.replace(" ", "").partition("->")
+    if not arrow:
+        once = (label for label in left if label.isalpha() and left.count(label) == 1)
+        result = "..." + "".join(sorted(once))
+    terms = left.split(",")
+    widths = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
+    spare = "".join(label for label in string.ascii_letters if label not in left)[: max(widths)]
+    terms = [t.replace("...", spare[len(spare) - w :]) for t, w in zip(terms, widths, strict=True)]
+    return terms, result.replace("...", spare)

@@ -43,12 +43,19 @@ def rate_fault(pattern: str, step: int, lr: float) -> Exception:
     )
 
 
+def batch_fault(message: str) -> Exception:
+    """For a check that a model's graph makes. As elsewhere, a bad id is an `IndexError`."""
+    return (IndexError if message.startswith("an id ") else ValueError)(message + _UNCHANGED)
+
+
 def norm_fault() -> Exception:
     return ValueError(f"the square of the gradients' global norm overflows float32{_UNCHANGED}")
 
 
 def loss_fault() -> Exception:
-    return ValueError(f"the loss is not finite (NaN or inf), or its square overflows{_UNCHANGED}")
+    return ValueError(
+        f"the loss is not finite (NaN or inf), or it or a running statistic overflows{_UNCHANGED}"
+    )
 
 
 def _offsets_problem(offsets: np.ndarray, entries: int) -> str:

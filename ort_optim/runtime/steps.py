@@ -23,7 +23,7 @@ _log = logging.getLogger("ort_optim")
 
 
 class BoundStep:
-    """A step's session, with everything bound but its data. `frozen` holds what it only reads."""
+    """A step's session, with everything bound but its data. `frozen` holds the other weights."""
 
     def __init__(
         self,
@@ -65,6 +65,11 @@ class BoundStep:
             program.bind_output(training["loss"], scalars["loss"])
             for name in training["frozen"]:
                 program.bind_input(name, self._frozen[name])
+            for names in training.get("statistics", ()):
+                program.bind_input(names["input"], self._frozen[names["input"]])
+                program.bind_output(names["output"], self._frozen[names["input"]])
+            if "notice" in training:
+                program.bind_output(training["notice"]["output"], scalars["notice"])
         self.program, self.extents = program, extents
 
     def run(self, gradients: Mapping[str, IndexedGradient]) -> tuple[bool, float]:
@@ -122,6 +127,9 @@ class BoundStep:
             return faults.rate_fault(pattern, store.counter.settled + 1, rates[2 * index])
         if cause is Cause.NORM:
             return faults.norm_fault()
+        if index > len(parameters):
+            message = self.contract["training"]["refusals"][index - len(parameters) - 1]
+            return faults.batch_fault(message)
         if index == len(parameters) or (cause.skippable and not math.isfinite(loss)):
             return faults.loss_fault()
         name = parameters[index]["name"]

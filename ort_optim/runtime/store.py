@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from ort_optim import arguments, forks
 from ort_optim.atomic import FilePath
 from ort_optim.checkpoint import files
-from ort_optim.checkpoint.contents import Contents, Progress
+from ort_optim.checkpoint.contents import Contents, Others, Progress
 from ort_optim.devices.base import Device
 from ort_optim.graph.checks import StepOptions
 from ort_optim.graph.groups import Rules, assign_groups
@@ -23,7 +23,7 @@ from ort_optim.runtime.tensors import Tensors, adopt_weights, create_state
 
 
 class Store:
-    """Threads take turns by `lock`. `frozen` names parameters that no pattern may reach."""
+    """Threads take turns by `lock`. `others` are a model's tensors that no rule updates."""
 
     def __init__(
         self,
@@ -35,7 +35,7 @@ class Store:
         seed: int = 0,
         loss_scale: float | None = None,
         state: Mapping[str, Mapping[str, Any]] | None = None,
-        frozen: Collection[str] = (),
+        others: Others | None = None,
     ) -> None:
         self.lock, self._busy = threading.RLock(), threading.Lock()
         self.device, self.options = device, options
@@ -45,7 +45,8 @@ class Store:
             self.set_loss_scale(loss_scale)
         weights = adopt_weights(params, device)
         self.shapes = {name: buffer.shape for name, buffer in weights.items()}
-        self.groups = assign_groups(self.shapes, rules, frozen)
+        self.others = others = others or Others()
+        self.groups = assign_groups(self.shapes, rules, others.tensors, others.once_trained)
         slots = create_state(weights, self.groups, device, state or {})
         self.tensors = Tensors(weights, slots, device)
         self.rates = Rates(self.groups)
@@ -105,13 +106,15 @@ class Store:
         with self.lock, self.writing():
             self.tensors.ready()
             live = self._contents()
-            with files.fitting(path, live, grow) as (reader, saved):
+            with files.fitting(path, live, grow) as (reader, fit):
+                saved = fit.progress
 
                 def take() -> None:
                     self.counter.damage = f"the load of {str(path)!r} did not finish"
                     self.tensors.mark_written(self.shapes)
-                    for name, buffer in live.tensors().items():
+                    for name, buffer in fit.targets.items():
                         reader.read_into(name, buffer)
+                    self.others.saved.update(fit.others)
                     self.counter.settled, self.skipped_steps = saved.step_count, saved.skipped_steps
                     self.seed, self.rates.current = saved.seed, list(saved.rates)
                     if saved.loss_scale is not None:
@@ -129,7 +132,9 @@ class Store:
             rates=self.rates.current,
         )
         tensors = self.tensors
-        return Contents(tensors.weights, tensors.state, self.groups, self.options, progress)
+        return Contents(
+            tensors.weights, tensors.state, self.groups, self.options, progress, self.others
+        )
 
     def after_fork(self) -> None:
         """A thread that held the lock does not exist here, and will not finish what it began."""

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnx
+from onnx import helper
 
 from ort_optim import forks
 from ort_optim.autodiff import Forward
 from ort_optim.devices.buffers import Buffer
-from ort_optim.ir import edges
+from ort_optim.ir import edges, nodes
+from ort_optim.ir.recorder import Recorder, value_info
 from ort_optim.model import storage
+from ort_optim.model.body import Check, checks_of
 from ort_optim.runtime.program import Program
 from ort_optim.runtime.sessions import POOLS, Sessions
 from ort_optim.trainer.data import DataInputs
@@ -25,11 +28,12 @@ class _Predictor:
     program: Program
     data: DataInputs
     weights: Sequence[str]
+    checks: Sequence[Check]
 
 
 class Predictions:
-    def __init__(self, forward: Forward, sessions: Sessions) -> None:
-        self._forward, self._sessions = forward, sessions
+    def __init__(self, forward: Forward, sessions: Sessions, notify: Callable[[str], None]) -> None:
+        self._forward, self._sessions, self._notify = forward, sessions, notify
         self._needs: dict[str, frozenset[str]] = {}  # The data inputs of each output asked for.
         self._running = threading.Lock()
         forks.watch(self)
@@ -49,14 +53,47 @@ class Predictions:
         self, output: str, inputs: Mapping[str, Any], weights: Mapping[str, Buffer]
     ) -> np.ndarray:
         key = ("predict", *self._together(output))
-        predictor = self._sessions.get(key) or self._open(key)
+        predictor = self._sessions.get(key) or self._predictor(key)
+        flags = [check.flag for check in predictor.checks]
+        result, *faults = self._fetch(predictor, inputs, weights, [output, *flags])
+        for check, fault in zip(predictor.checks, faults, strict=True):
+            if fault and not issubclass(check.kind, Warning):
+                raise check.kind(check.message)
+            if fault:
+                self._notify(check.message)
+        return result
+
+    def ranks(
+        self,
+        output: str,
+        names: Sequence[str],
+        inputs: Mapping[str, Any],
+        weights: Mapping[str, Buffer],
+    ) -> dict[str, int]:
+        """The ranks that these values have for this batch, on the way to `output`."""
+        recorder = Recorder(nodes.every_name(self._forward.model.graph))
+        shapes = [recorder.tensor(name, np.float32).op("Shape") for name in names]
+        declared = [value_info(shape, [None]) for shape in shapes]
+        predictor = self._sessions.get(("ranks", output)) or self._open(
+            ("ranks", output), [*self._cut([output])[0], *recorder.nodes], declared, (), pool=False
+        )
+        results = self._fetch(predictor, inputs, weights, [shape.name for shape in shapes])
+        return {name: len(shape) for name, shape in zip(names, results, strict=True)}
+
+    def _fetch(
+        self,
+        predictor: _Predictor,
+        inputs: Mapping[str, Any],
+        weights: Mapping[str, Buffer],
+        names: list[str],
+    ) -> list[np.ndarray]:
         program, feeds = predictor.program, predictor.data.conform(inputs)
         for name in predictor.weights:
             program.bind_input(name, weights[name])
         try:
             program.feed_batch(feeds)
             with self._sessions.device.active():
-                return program.fetch([output])[0]
+                return program.fetch(names)
         finally:
             program.release()
 
@@ -73,25 +110,43 @@ class Predictions:
         body = edges.prune(self._forward.model.graph.node, outputs)
         return body, {*outputs, *(name for node in body for name in edges.reads(node))}
 
-    def _open(self, key: tuple[str, ...]) -> _Predictor:
-        forward, outputs = self._forward, key[1:]
-        body, read = self._cut(outputs)
+    def _predictor(self, key: tuple[str, ...]) -> _Predictor:
+        outputs = key[1:]
+        checks = checks_of(self._forward.checks, self._cut(outputs)[0])
+        declared = [
+            # Sizes that a file declares may be stale, and ORT would hold a result to them.
+            helper.make_tensor_value_info(value.name, value.type.tensor_type.elem_type, None)
+            if value.type.HasField("tensor_type")
+            else value
+            for value in self._forward.model.graph.output
+            if value.name in outputs
+        ]
+        declared += [
+            helper.make_tensor_value_info(c.flag, onnx.TensorProto.BOOL, []) for c in checks
+        ]
+        body = self._cut([value.name for value in declared])[0]
+        # Further ones run on the calling thread, which costs less than opening them in turn.
+        place = list(dict.fromkeys(self._needs.values())).index(self._needs[outputs[0]])
+        return self._open(key, body, declared, checks, pool=place < POOLS - 1)
+
+    def _open(
+        self,
+        key: Hashable,
+        body: Sequence[onnx.NodeProto],
+        outputs: Sequence[onnx.ValueInfoProto],
+        checks: Sequence[Check],
+        pool: bool,
+    ) -> _Predictor:
+        forward, device = self._forward, self._sessions.device
+        read = {name for node in body for name in edges.reads(node)} | {v.name for v in outputs}
+        inputs = [value for value in forward.model.graph.input if value.name in read]
         model = storage.without(forward.model, "graph")
-        model.graph.CopyFrom(
-            onnx.helper.make_graph(
-                body,
-                "predict",
-                [value for value in forward.model.graph.input if value.name in read],
-                [value for value in forward.model.graph.output if value.name in outputs],
-            )
-        )
+        model.graph.CopyFrom(helper.make_graph(body, "predict", inputs, outputs))
         needed = [value for value in forward.inputs if value.name in read]
-        data = DataInputs(needed, [value.name for value in forward.inputs], self._sessions.device)
+        data = DataInputs(needed, [value.name for value in forward.inputs], device)
         weights = [name for name in forward.weights if name in read]
 
         def make(session: Any) -> _Predictor:
-            return _Predictor(Program(session, self._sessions.device), data, weights)
+            return _Predictor(Program(session, device), data, weights, checks)
 
-        # Further ones run on the calling thread, which costs less than opening them in turn.
-        place = list(dict.fromkeys(self._needs.values())).index(self._needs[outputs[0]])
-        return self._sessions.open(key, model, make, pool=place < POOLS - 1)
+        return self._sessions.open(key, model, make, pool=pool)

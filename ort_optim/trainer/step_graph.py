@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
 
 from ort_optim.atomic import replacing
@@ -17,9 +19,10 @@ from ort_optim.devices.buffers import HostBuffer
 from ort_optim.graph.build import StepGraph
 from ort_optim.graph.checks import StepOptions
 from ort_optim.graph.groups import Group, Rules, assign_groups
-from ort_optim.graph.params import Param
+from ort_optim.graph.params import GradientKind, Param
 from ort_optim.graph.phases import RecordedStep
 from ort_optim.ir.recorder import Recorder, Tensor, value_info
+from ort_optim.model.randomness import step_key
 
 
 @dataclass(frozen=True)
@@ -30,8 +33,14 @@ class Objective:
     loss: str
     output: str | None = None
     class_axis: int = -1
+    ranks: Mapping[str, int] | None = None
 
-    def record(self, recorder: Recorder, scale: Tensor | None = None) -> Gradients:
+    def record(
+        self,
+        recorder: Recorder,
+        scale: Tensor | None = None,
+        random_key: Callable[[], Tensor] | None = None,
+    ) -> Gradients:
         return differentiate(
             self.forward,
             recorder,
@@ -39,6 +48,8 @@ class Objective:
             output=self.output,
             class_axis=self.class_axis,
             scale=scale,
+            random_key=random_key,
+            ranks=self.ranks,
         )
 
     @cached_property
@@ -50,35 +61,66 @@ class Objective:
         self, groups: Sequence[Group], options: StepOptions, fused: Collection[str] = ()
     ) -> RecordedStep:
         recorder = Recorder(value.name for value in self.forward.model.graph.input)
-        graph = StepGraph(recorder, groups, options, fused)
-        loss_name = recorder.claim("loss")
-        result = self.record(recorder, graph.scalars.get("loss_scale"))
-        loss = recorder.tensor(loss_name, result.loss.dtype)
+        graph, weights = StepGraph(recorder, groups, options, fused), self.forward.weights
+        loss = recorder.fresh("loss", np.float32)
+        result = self.record(
+            recorder,
+            graph.scalars.get("loss_scale"),
+            lambda: step_key(graph.seed(), graph.scalars["step"]),
+        )
         recorder.node("Identity", [result.loss], [loss])
         graph.inputs += [*result.inputs, *filter(None, [result.target]), *result.weights]
-        graph.outputs.append(value_info(loss, ()))
-
+        graph.readings.append(value_info(loss, ()))
         for name, gradient in result.gradients.items():
-            array = self.forward.weights[name]
-            if isinstance(gradient, Rows):
-                param = Param(array.shape, "sparse", dtype=array.dtype)
-                parts = {"indices": gradient.indices, "values": gradient.values}
-            else:
-                param, parts = Param(array.shape, dtype=array.dtype), {"values": gradient}
-            graph.add(name, param, recorder.tensor(name, array.dtype), parts)
+            param, parts = described(weights[name], gradient)
+            graph.add(name, param, recorder.tensor(name, weights[name].dtype), parts)
 
-        training = {
+        written = result.gradients.keys() | result.statistics.keys()
+        training: dict[str, Any] = {
             "inputs": [value.name for value in result.inputs],
             "target": result.target.name if result.target else None,
-            "frozen": [v.name for v in result.weights if v.name not in result.gradients],
+            "frozen": [value.name for value in result.weights if value.name not in written],
             "loss": loss.name,
         }
+        for name, new in result.statistics.items():
+            output = graph.assign(recorder.tensor(name, new.dtype), new, weights[name].shape)
+            training.setdefault("statistics", []).append({"input": name, "output": output.name})
+        for flag, check in result.checks:
+            if not issubclass(check.kind, Warning):
+                graph.refuse_if(flag)
+                training.setdefault("refusals", []).append(check.message)
+        if notices := [(f, c.message) for f, c in result.checks if issubclass(c.kind, Warning)]:
+            # Which of them is true, from 1, or else 0.
+            numbers = [flag.cast(np.float32) * i for i, (flag, _) in enumerate(notices, 1)]
+            notice = recorder.fresh("notice", np.float32)
+            recorder.node("Max", numbers, [notice])
+            graph.readings.append(value_info(notice, ()))
+            training["notice"] = {"output": notice.name, "messages": [text for _, text in notices]}
         step = graph.finish(loss, training=training)
-        # A frozen part of the model may use operators of other domains.
-        versions = {opset.domain: opset.version for opset in self.forward.model.opset_import}
-        for opset in step.model.opset_import:
-            opset.version = versions.get(opset.domain, opset.version)
+        _match_opsets(step.model, self.forward.model)
         return step
+
+
+def described(weights: np.ndarray, g: Tensor | Rows) -> tuple[Param, dict[str, Tensor]]:
+    """A parameter with that gradient, and the gradient's parts by role."""
+    if isinstance(g, Tensor):
+        return Param(weights.shape, dtype=weights.dtype), {"values": g}
+    parts = {"indices": g.indices, "values": g.values}
+    if g.pooled:
+        parts |= {"offsets": g.pooled.offsets, "values": g.pooled.values}
+        parts |= {} if g.pooled.weights is None else {"weights": g.pooled.weights}
+    kind: GradientKind = "pooled" if g.pooled else "sparse"
+    options = {"weighted": "weights" in parts, "padding_idx": g.padding_idx, "dtype": weights.dtype}
+    return Param(weights.shape, kind, **dict[str, Any](options)), parts
+
+
+def _match_opsets(step: onnx.ModelProto, forward: onnx.ModelProto) -> None:
+    """The model may use operators of other domains, or need a later opset than ours."""
+    versions = {opset.domain: opset.version for opset in forward.opset_import}
+    for imports in (step.opset_import, *(function.opset_import for function in step.functions)):
+        for opset in imports:
+            opset.version = versions.get(opset.domain, opset.version)
+    step.ir_version = forward.ir_version
 
 
 def export_train_step(
@@ -100,7 +142,10 @@ def export_train_step(
     objective = Objective(prepare(model, frozen), loss, output, class_axis)
     weights, outline = objective.forward.weights, objective.outline
     groups = assign_groups(
-        {name: weights[name].shape for name in outline.gradients}, rules, weights
+        {name: weights[name].shape for name in outline.gradients},
+        rules,
+        weights,
+        objective.forward.roles.once_trained,
     )
     step = objective.step_graph(groups, options).model
     weights_path = Path(path).with_name(f"{Path(path).stem}.weights.safetensors")

@@ -79,7 +79,7 @@ class StockGraph(Recorder):
             pairs = zip(gathered, tensors, strict=True)
             return [running, so_far & flag, *(seq.op("SequenceInsert", new) for seq, new in pairs)]
 
-        body, outputs = self._subgraph("parameter", iteration)
+        body, outputs = self.subgraph("parameter", iteration)
         body.input.extend(value_info(scalar, ()) for scalar in (position, running, so_far))
         body.input.extend(map(_sequence_info, gathered))
         del body.output[-results:]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,7 +13,7 @@ from onnx import version_converter
 from ort_optim.autodiff.dependence import reached
 from ort_optim.ir import nodes
 from ort_optim.ir.recorder import IR_VERSION, Recorder
-from ort_optim.model import parameters, storage
+from ort_optim.model import merges, parameters, storage
 from ort_optim.names import listed, select
 
 NEWEST_OPSET = 21  # Of ONNX Runtime 1.19.2, the last with a training package.
@@ -40,7 +41,7 @@ def read_base_model(
     """
     model, arrays = storage.load(source)
     if requires_grad is None:
-        parameters.untie(model, arrays)
+        merges.separate(model, arrays)
     frozen = _initializers("frozen_params", frozen_params or (), arrays)
     roots = list(loss_inputs or (value.name for value in model.graph.output))
     used = reached(model.graph.node, roots[:1] if own_loss else roots, _types(model, arrays).get)
@@ -80,7 +81,9 @@ def _types(model: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> dict[str
     declared.CopyFrom(model)
     inputs = {value.name for value in model.graph.input}
     declared.graph.input.extend(storage.declare(n, a) for n, a in arrays.items() if n not in inputs)
-    graph = onnx.shape_inference.infer_shapes(declared).graph
+    graph = declared.graph
+    with suppress(onnx.shape_inference.InferenceError):  # ORT's generator is the judge.
+        graph = onnx.shape_inference.infer_shapes(declared).graph
     values = (*graph.value_info, *graph.output)
     return {value.name: storage.DTYPES.get(value.type.tensor_type.elem_type) for value in values}
 

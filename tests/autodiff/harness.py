@@ -46,6 +46,8 @@ class Step:
         outputs = list(map(value_info, recorder.own(tensors), shapes))
         inputs = [*recorded.inputs, *recorded.weights, *filter(None, [recorded.target])]
         self.model = make_model(helper.make_graph(recorder.nodes, "step", inputs, outputs))
+        self.model.ir_version = self.forward.model.ir_version
+        self.model.opset_import[0].version = self.forward.model.opset_import[0].version
         onnx.checker.check_model(self.model)
         self.session = session(self.model, threads)
 

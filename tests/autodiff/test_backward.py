@@ -133,19 +133,19 @@ def test_only_what_the_loss_needs_is_read_or_trained():
     assert [value.name for value in result.weights] == ["w", "gate"]
 
 
-BRANCH = """h = If(flag) <
-    then_branch = a () => (float[3] t) { t = Neg(first) },
-    else_branch = b () => (float[3] t) { t = ReduceMax<axes=[0], keepdims=0>(table) }>"""
+LOOP = """h = Loop(turns, "", first) <body = b (int64 i, bool c, float[3] v)
+    => (bool d, float[3] t) {
+        d = Identity(c) m = ReduceMax<axes=[0], keepdims=0>(table) t = Add(v, m) }>"""
 
 
 @pytest.mark.parametrize(
     ("body", "message", "before"),
     [
-        ("[mystery] h = Atanh(first)", "Atanh node 'mystery': it has no gradient rule", ["first"]),
-        (BRANCH, "the If node that writes 'h'", ["first", "table"]),
+        ("[mystery] h = Det(table)", "Det node 'mystery': it has no gradient rule", ["table"]),
+        (LOOP, "Loop node 'h': .* export it unrolled", ["first", "table"]),
         (
-            "q = QuantizeLinear(first, step) h = DequantizeLinear(q, step)",
-            "DequantizeLinear",
+            "q, s, z = DynamicQuantizeLinear(first) h = DequantizeLinear(q, s, z)",
+            "it quantizes activations",
             ["first"],
         ),
         ('d = Mul(table, first) h = Einsum<equation="ii->i">(d)', "diagonal", ["first", "table"]),
@@ -153,7 +153,7 @@ BRANCH = """h = If(flag) <
 )
 def test_a_refusal_names_the_node_and_what_to_freeze(body, message, before):
     weights = {"first": np.float32([0.1, 0.2, 0.3]), "table": normal(3, 3), "last": normal(3)}
-    model = summed(f"{body} y = Add(h, last)", "bool flag", 13, step=np.float32(0.1), **weights)
+    model = summed(f"{body} y = Add(h, last)", "bool flag", 13, turns=2, **weights)
     with pytest.raises(ValueError, match=message) as refusal:
         Step(model, "loss")
     assert str(refusal.value).endswith(f"freeze the parameters before it: {before}")

@@ -142,10 +142,9 @@ def test_bad_external_data_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("opset", "body", "message"),
     [
-        (10, "y = Neg(x)", "opset 10; export it at 11 or later"),
+        (6, "y = Neg(x)", "opset 6; export it at 7 or later"),
         (999, "y = Neg(x)", "needs a newer onnx"),
         (18, "y = Gelu(x)", "does not exist in opset 18"),
-        (19, 'y = Pad<mode="wrap">(x, pads)', "no form in opset 18"),
         (18, "y = Neg(z)", "reads 'z' before it has a value"),
     ],
 )

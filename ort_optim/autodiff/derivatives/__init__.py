@@ -3,11 +3,16 @@
 from ort_optim.autodiff.derivatives import (  # noqa: F401 - Importing a family registers its rules.
     activations,
     arithmetic,
+    control,
     indexing,
     layout,
     normalization,
     products,
+    quantized,
+    recurrent,
     reductions,
+    resizing,
+    windows,
 )
 from ort_optim.autodiff.derivatives.registry import DERIVATIVES as DERIVATIVES
 from ort_optim.autodiff.derivatives.registry import STOPS as STOPS

@@ -80,10 +80,8 @@ def log_softmax(node: Node, g: Tensor) -> Tensor:
 
 @derivative("Dropout")
 def dropout(node: Node, g: Tensor) -> Tensor:
-    training = node.constant(2) if node.has(2) else np.False_
-    if training is not None and not training:
-        return g
-    if training is None or not any(node.proto.output[1:]):
-        raise Unsupported("in training mode it needs a constant mode and its mask as an output")
-    mask = node.tape.tensor(node.proto.output[1])
-    return node.masked(g, mask) / (1 - (node.input(1) if node.has(1) else 0.5))
+    """One that is on has been rewritten as arithmetic, unless it is inside a subgraph."""
+    mode, ratio = (node.constant(i) if node.has(i) else np.array(i == 1) for i in (2, 1))
+    if (mode is None or mode) and (ratio is None or ratio):
+        raise Unsupported("it is in training mode inside a branch or a loop")
+    return g

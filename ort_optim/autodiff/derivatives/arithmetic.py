@@ -67,13 +67,19 @@ def extreme(node: Node, g: Tensor) -> list[Tensor]:
 
 @derivative("Clip")
 def clip(node: Node, g: Tensor) -> list[Tensor | None]:
-    inside = node.x.equals(node.y)
-    gradients: list[Tensor | None] = [node.masked(g, inside), None, None]
-    for index in filter(node.has, (1, 2)):
-        gradients[index] = node.sum_to(
-            node.masked(g, ~inside & node.y.equals(node.input(index))), index
+    x, low, high = node.x, node.optional(1), node.optional(2)
+    if low is not None and high is not None:
+        inside, below, above = (
+            (x >= low) & (x <= high),
+            (x < low) & (low < high),
+            (x > high) | (high < low),
         )
-    return gradients
+    else:
+        inside = x.equals(node.y)
+        below = above = ~inside
+    sides = enumerate((below, above), 1)
+    bounds = [node.sum_to(node.masked(g, side), i) if node.has(i) else None for i, side in sides]
+    return [node.masked(g, inside), *bounds]
 
 
 @derivative("Where")
@@ -155,3 +161,18 @@ def sinh(node: Node, g: Tensor) -> Tensor:
 @derivative("Cosh")
 def cosh(node: Node, g: Tensor) -> Tensor:
     return g * node.x.op("Sinh")
+
+
+@derivative("Asinh")
+def asinh(node: Node, g: Tensor) -> Tensor:
+    return g / (node.x * node.x + 1).sqrt()
+
+
+@derivative("Acosh")
+def acosh(node: Node, g: Tensor) -> Tensor:
+    return g / ((node.x - 1) * (node.x + 1)).sqrt()
+
+
+@derivative("Atanh")
+def atanh(node: Node, g: Tensor) -> Tensor:
+    return g / ((1 - node.x) * (1 + node.x))

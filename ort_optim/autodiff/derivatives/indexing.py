@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from ort_optim.autodiff.derivatives.layout import pad_to_input
-from ort_optim.autodiff.derivatives.registry import derivative
-from ort_optim.autodiff.tape import Node, Rows, Unsupported
+from ort_optim.autodiff.derivatives.registry import BAG, derivative
+from ort_optim.autodiff.rows import Pooled, Rows
+from ort_optim.autodiff.tape import Node, Unsupported
 from ort_optim.ir.recorder import Tensor
 
 
@@ -29,11 +30,26 @@ def gather(node: Node, g: Tensor) -> Tensor | Rows:
         )
     else:
         values = node.tape.reshape(g, [*dims[:axis], -1, *dims[axis + 1 :]])
+    padding = node.tape.padding.get(node.proto.output[0])
+    if padding is not None:
+        real = (~indices.equals(padding)).op("Reshape", [-1] + [1] * (len(dims) - 1))
+        values = node.masked(values, real)
     if node.reads_table and axis == 0:
-        return Rows(indices, values)
+        return Rows(indices, values, padding)
     if node.tape.shapes.dims(node.proto.input[1]) in ((), (1,)):
         return pad_to_input(node, values, indices * np.eye(len(dims), dtype=np.int64)[axis])
     return node.tape.scatter_add(node.zeros(), indices, values, axis, len(dims))
+
+
+@derivative(BAG)
+def bags(node: Node, g: Tensor) -> list[Tensor | Rows | None]:
+    """Its inputs are the fields of a `Bag`. Any weights are zero for padding."""
+    weights, (indices, offsets, rows, bag) = node.optional(1), map(node.input, range(2, 6))
+    indices, each = _from_zero(indices, node.tape.vector(node.dims()[:1])), g.op("Gather", bag)
+    values = each if weights is None else each * weights.op("Unsqueeze", [1])
+    padding = node.tape.padding.get(node.proto.output[0])
+    table = Rows(indices, values, padding, Pooled(offsets, g, weights))
+    return [table, (each * rows).op("ReduceSum", [1], keepdims=0)]
 
 
 @derivative("GatherElements")

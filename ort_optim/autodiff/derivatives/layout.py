@@ -48,14 +48,26 @@ def concat(node: Node, g: Tensor) -> list[Tensor]:
     return parts
 
 
-@derivative("Split")
-def split(node: Node, *parts: Tensor) -> Tensor:
+@derivative("Split", every_output=True)
+def split(node: Node, *given: Tensor | None) -> Tensor:
+    pairs = zip(given, node.proto.output, strict=True)
+    parts = [node.tape.zeros(name) if g is None else g for g, name in pairs]
     return node.op("Concat", *parts, axis=node.attributes.get("axis", 0))
 
 
 @derivative("Trilu")
 def triangle(node: Node, g: Tensor) -> Tensor:
     return g.op("Trilu", *node.inputs[1:], **node.attributes)
+
+
+@derivative("ReverseSequence")
+def reverse_sequence(node: Node, g: Tensor) -> Tensor:
+    return node.again(g)
+
+
+@derivative("Compress")
+def compress(node: Node, g: Tensor) -> Tensor:
+    return _by_position(node, g)
 
 
 @derivative("Slice")

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import string
-
 from ort_optim.autodiff.derivatives.registry import derivative
 from ort_optim.autodiff.tape import Node, Unsupported
 from ort_optim.ir import nodes
 from ort_optim.ir.recorder import Tensor
-from ort_optim.model.shapes import Dims, broadcast
+from ort_optim.model.shapes import Dims, broadcast, explicit
 
 
 @derivative("Gemm")
@@ -72,7 +70,7 @@ def _times_matrix(node: Node, g: Tensor) -> list[Tensor]:
 def einsum(node: Node, g: Tensor) -> list[Tensor]:
     """The gradient of an operand is the same sum, with that operand and the result exchanged."""
     shapes = [node.dims(index) for index in range(len(node.inputs))]
-    terms, result = _explicit(node.attributes["equation"], [len(dims) for dims in shapes])
+    terms, result = explicit(node.attributes["equation"], [len(dims) for dims in shapes])
     if any(len(set(term)) < len(term) for term in terms):
         raise Unsupported("its equation takes a diagonal")
     sizes = [dict(zip(*pair, strict=True)) for pair in zip(terms, shapes, strict=True)]
@@ -91,16 +89,3 @@ def einsum(node: Node, g: Tensor) -> list[Tensor]:
             gradient = gradient.op("Expand", node.shape(index))
         gradients.append(gradient)
     return gradients
-
-
-def _explicit(equation: str, ranks: list[int]) -> tuple[list[str], str]:
-    """The operands' and the result's labels, with no ellipsis and nothing left implied."""
-    left, arrow, result = equation.replace(" ", "").partition("->")
-    if not arrow:
-        once = (label for label in left if label.isalpha() and left.count(label) == 1)
-        result = "..." + "".join(sorted(once))
-    terms = left.split(",")
-    widths = [rank - len(term.replace("...", "")) for term, rank in zip(terms, ranks, strict=True)]
-    spare = "".join(label for label in string.ascii_letters if label not in left)[: max(widths)]
-    terms = [t.replace("...", spare[len(spare) - w :]) for t, w in zip(terms, widths, strict=True)]
-    return terms, result.replace("...", spare)

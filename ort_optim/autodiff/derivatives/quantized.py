@@ -1,0 +1,56 @@
+"""Operators on quantized values, whose scales and integers stay frozen."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ort_optim.autodiff.derivatives.registry import derivative
+from ort_optim.autodiff.tape import Node, Unsupported
+from ort_optim.ir.recorder import Tensor
+
+
+@derivative("DequantizeLinear")
+def dequantize(node: Node, g: Tensor) -> Tensor:
+    """A quantized value carries the gradient of the real number that it stands for."""
+    return g
+
+
+@derivative("QuantizeLinear")
+def quantize(node: Node, g: Tensor) -> Tensor:
+    """Straight through where the value is not clamped, as in PyTorch's fake quantization."""
+    if node.y.dtype.kind not in "iu" or node.attributes.get("block_size"):
+        raise Unsupported("it quantizes activations to blocks, or to a type other than integers")
+
+    def along_axis(x: Tensor) -> Tensor:
+        if node.dims(1) in ((), (1,)):
+            return x
+        return x.op("Reshape", [-1] + [1] * (len(node.dims()) - 1 - node.axis(1)))
+
+    level = (node.x / along_axis(node.input(1))).op("Round")
+    if node.has(2):
+        level = level + along_axis(node.input(2).cast(np.float32))
+    limits = np.iinfo(node.y.dtype)
+    return node.masked(g, (level >= limits.min) & (level <= limits.max))
+
+
+@derivative("com.microsoft.MatMulNBits")
+def packed_product(node: Node, g: Tensor) -> list[Tensor | None]:
+    depth, width, block = (node.attributes[name] for name in ("K", "N", "block_size"))
+    bits, blocks = node.attributes.get("bits", 4), -(-depth // block)
+    if node.has(4) or 8 % bits:
+        raise Unsupported("it has group indices, or values that straddle bytes")
+
+    def unpacked(index: int) -> Tensor:
+        """[N, values], from bytes that hold the earlier value in their lower bits."""
+        packed = node.input(index).cast(np.float32).op("Reshape", [width, -1, 1])
+        digits = (packed * np.float32(2.0 ** -np.arange(0, 8, bits))).op("Floor")
+        return (digits - (digits * 2.0**-bits).op("Floor") * 2**bits).op("Reshape", [width, -1])
+
+    zero: Tensor | float = 2.0 ** (bits - 1)
+    if node.has(3):
+        points = node.input(3) if node.input(3).dtype == np.float32 else unpacked(3)
+        zero = points.op("Reshape", [width, -1, 1]).op("Slice", [0], [blocks], [1])
+    levels = unpacked(1).op("Reshape", [width, blocks, block]) - zero
+    weights = (levels * node.input(2).op("Reshape", [width, blocks, 1])).op("Reshape", [width, -1])
+    dx = g.op("MatMul", weights.op("Slice", [0], [depth], [1]))
+    return [dx, None, None, None, None, node.sum_to(g, 5) if node.has(5) else None]

@@ -1,0 +1,144 @@
+"""Convolutions and pools, in any number of dimensions."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ort_optim.autodiff.derivatives.registry import derivative
+from ort_optim.autodiff.tape import Node, Unsupported
+from ort_optim.graph.coalesce import filled
+from ort_optim.ir.recorder import Tensor
+from ort_optim.model.windows import Window
+
+
+def _window(node: Node) -> Window:
+    kernel = node.attributes.get("kernel_shape") or node.dims(1)[2:]
+    if not all(isinstance(size, int) for size in kernel):
+        raise Unsupported("its kernel has no fixed size; give the node a kernel_shape")
+    return Window(node.attributes, kernel)  # type: ignore[arg-type]
+
+
+def _spatial(x: Tensor) -> Tensor:
+    return x.op("Shape", start=2)
+
+
+def _covered(window: Window, positions: Tensor) -> Tensor:
+    """The extent of that many windows."""
+    return (positions - 1) * window.strides + window.extent
+
+
+def _start(window: Window, excess: Tensor, automatic: bool) -> Tensor:
+    """The padding at the start of each axis; an `automatic` one is its share of `excess`."""
+    if not automatic:
+        return excess.recorder.constant(window.pads[: window.rank])
+    excess = excess.op("Max", 0)
+    return excess // 2 if window.auto_pad == "SAME_UPPER" else excess - excess // 2
+
+
+def _padding(node: Node, window: Window, g: Tensor) -> Tensor:
+    excess = _covered(window, _spatial(g)) - node.shape().op("Slice", [2], [2**62])
+    return _start(window, excess, window.auto_pad.startswith("SAME"))
+
+
+def _placed(x: Tensor, start: Tensor, size: Tensor) -> Tensor:
+    """`x` at `start`, which may be negative, among zeros of that spatial size."""
+    end = size - start - _spatial(x)
+    return x.op("Pad", x.recorder.op("Concat", [0, 0], start, [0, 0], end, axis=0))
+
+
+def _kernel_gradient(wide: Tensor, narrow: Tensor, window: Window, groups: int) -> Tensor:
+    """Correlate the padded side of a convolution with the other, with the batch as channels."""
+    spatial = list(range(2, 2 + window.rank))
+    sizes = wide.op("Shape")
+    batch, rest = sizes.op("Slice", [0], [1]), _spatial(wide)
+    each = sizes.op("Slice", [1], [2]) // groups
+    if groups == 1:
+        images = wide.op("Transpose", perm=[1, 0, *spatial])
+    else:
+        split = wide.op("Reshape", batch.op("Concat", [groups], each, [-1], axis=0))
+        merged = each.op("Concat", batch * groups, rest, axis=0)
+        images = split.op("Transpose", perm=[2, 1, 0, 3]).op("Reshape", merged)
+    swapped = {"strides": window.dilations.tolist(), "dilations": window.strides.tolist()}
+    filters = narrow.op("Transpose", perm=[1, 0, *spatial])
+    return images.op("Conv", filters, group=groups, **swapped).op(
+        "Transpose", perm=[1, 0, *spatial]
+    )
+
+
+def _bias_gradient(g: Tensor, window: Window) -> Tensor:
+    return g.op("ReduceSum", [0, *range(2, 2 + window.rank)], keepdims=0)
+
+
+@derivative("Conv")
+def convolution(node: Node, g: Tensor) -> list[Tensor]:
+    window, groups = _window(node), node.attributes.get("group", 1)
+    start = _padding(node, window, g)
+    spread = g.op("ConvTranspose", node.input(1), group=groups, **window.steps)
+    dx = _placed(spread, 0 - start, node.shape().op("Slice", [2], [2**62]))
+    padded = _placed(node.x, start, _covered(window, _spatial(g)))
+    return [dx, _kernel_gradient(padded, g, window, groups), _bias_gradient(g, window)]
+
+
+@derivative("ConvTranspose")
+def transposed_convolution(node: Node, g: Tensor) -> list[Tensor]:
+    window, groups = _window(node), node.attributes.get("group", 1)
+    covered = _covered(window, _spatial(node.x))
+    excess = covered + (node.attributes.get("output_padding") or [0]) - _spatial(g)
+    automatic = window.auto_pad.startswith("SAME") or "output_shape" in node.attributes
+    padded = _placed(g, _start(window, excess, automatic), covered)
+    dx = padded.op("Conv", node.input(1), group=groups, **window.steps)
+    return [dx, _kernel_gradient(padded, node.x, window, groups), _bias_gradient(g, window)]
+
+
+def _spread(node: Node, window: Window, g: Tensor) -> Tensor:
+    """Give each position the sum of `g` over the windows that hold it."""
+    planes = g.op("Reshape", g.recorder.op("Concat", [-1, 1], _spatial(g), axis=0))
+    spread = planes.op("ConvTranspose", np.ones([1, 1, *window.kernel], np.float32), **window.steps)
+    sizes = node.shape().op("Slice", [2], [2**62])
+    return node.reshape_to(_placed(spread, 0 - _padding(node, window, g), sizes))
+
+
+@derivative("AveragePool")
+def average_pool(node: Node, g: Tensor) -> Tensor:
+    """A window's divisor is what the operator makes of ones, over the number that it holds."""
+    window = _window(node)
+    sizes = node.op("Concat", [1, 1], node.shape().op("Slice", [2], [2**62]), axis=0)
+    ones, kernel = filled(sizes, 1.0), np.ones([1, 1, *window.kernel], np.float32)
+    padded = _placed(ones, _padding(node, window, g), _covered(window, _spatial(g)))
+    held = padded.op("Conv", kernel, **window.steps).op("Max", 1.0)
+    return _spread(node, window, g * (node.again(ones) / held))
+
+
+@derivative("LpPool")
+def lp_pool(node: Node, g: Tensor) -> Tensor:
+    p = node.attributes.get("p", 2)
+    share = node.y.equals(0).where(0, g / node.y ** (p - 1))
+    return _spread(node, _window(node), share) * node.x.op("Sign") * abs(node.x) ** (p - 1)
+
+
+@derivative("MaxPool")
+def max_pool(node: Node, g: Tensor) -> Tensor:
+    """The first largest value of a window gets its gradient."""
+    recorder, options = node.recorder, node.attributes | {"storage_order": 0}
+    results = [recorder.fresh("largest", np.float32), recorder.fresh("positions", np.int64)]
+    recorder.node("MaxPool", [node.x], results, **options)
+    zeros, positions, g = (tensor.op("Reshape", [-1]) for tensor in (node.zeros(), results[1], g))
+    return node.reshape_to(zeros.op("ScatterElements", positions, g, reduction="add"))
+
+
+@derivative("MaxUnpool")
+def max_unpool(node: Node, g: Tensor) -> Tensor:
+    return g.op("Reshape", [-1]).op("Gather", node.input(1))
+
+
+@derivative("GlobalMaxPool")
+def global_max_pool(node: Node, g: Tensor) -> Tensor:
+    flat, g = node.x.op("Reshape", [0, 0, -1]), g.op("Reshape", [0, 0, 1])
+    first = flat.op("ArgMax", axis=2, dtype=np.int64)
+    return node.reshape_to(filled(flat.op("Shape"), 0.0).op("ScatterElements", first, g, axis=2))
+
+
+@derivative("GlobalLpPool")
+def global_lp_pool(node: Node, g: Tensor) -> Tensor:
+    p = node.attributes.get("p", 2)
+    return node.y.equals(0).where(0, g * node.x.op("Sign") * (abs(node.x) / node.y) ** (p - 1))

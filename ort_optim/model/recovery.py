@@ -1,0 +1,216 @@
+"""From an inference file to a training graph and an evaluation graph, in small passes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from ort_optim.ir import edges, nodes
+from ort_optim.ir.recorder import IR_VERSION, OPSET, make_model
+from ort_optim.model import bags, lookups, modes, notes, randomness, stability, storage, writing
+from ort_optim.model.attention import guard_attention
+from ort_optim.model.body import Bag, Body, Check
+from ort_optim.model.lowering import lower, opset_of
+from ort_optim.model.parameters import is_mask
+from ort_optim.model.roles import Choices, Roles, decide
+from ort_optim.names import listed
+from ort_optim.notices import warn
+
+_LARGEST_CONSTANT = 1024  # In elements. A larger one is passed in, as a frozen weight is.
+
+
+@dataclass(frozen=True, eq=False)
+class Training:
+    """The model in training mode.
+
+    Attributes:
+        graph: Its inputs are the evaluation graph's, and `key`.
+        key: An int64 scalar from which its random operators draw.
+        statistics: For each running statistic that a step moves, its new value and its layers.
+        padding: The row that gets no gradient, by the output of the lookup.
+        bags: The sums over bags of rows, by their outputs.
+    """
+
+    graph: onnx.GraphProto
+    key: str
+    statistics: Mapping[str, tuple[str, frozenset[str]]]
+    padding: Mapping[str, int]
+    bags: Mapping[str, Bag]
+
+
+@dataclass(frozen=True, eq=False)
+class Forward:
+    """An inference model, ready to differentiate.
+
+    Attributes:
+        model: The model in evaluation mode, at opset 18 unless it needs a later one. Its inputs
+            are `inputs`, then `weights`.
+        inputs: The data inputs.
+        weights: The parameters, frozen or not, and any large constants, each in its own memory.
+        trainable: The weights that get a gradient if the loss depends on them.
+    """
+
+    model: onnx.ModelProto = field(repr=False)
+    inputs: tuple[onnx.ValueInfoProto, ...] = field(repr=False)
+    weights: dict[str, np.ndarray] = field(repr=False)
+    trainable: tuple[str, ...]
+    roles: Roles = field(repr=False)
+    training: Training = field(repr=False)
+    checks: tuple[Check, ...] = field(repr=False)
+    constants: dict[str, np.ndarray] = field(repr=False)
+    _skeleton: onnx.ModelProto = field(repr=False)
+
+    def save(
+        self,
+        path: str | os.PathLike[str],
+        weights: Mapping[str, writing.Values] | None = None,
+        *,
+        external_data: bool | None = None,
+    ) -> None:
+        """Write the original model in evaluation mode; `weights` replace some of ours.
+
+        By default, the weights go to `<path>.data` only if the model would pass 2 GB.
+        """
+        for name, array in (weights or {}).items():
+            if name not in self.weights:
+                raise ValueError(f"the model has no weight {name!r}")
+            own = self.weights[name]
+            if (array.shape, array.dtype) != (own.shape, own.dtype):
+                raise ValueError(
+                    f"{name!r} must be {own.dtype} of shape {own.shape}, "
+                    f"got {array.dtype} of shape {array.shape}"
+                )
+        current = {**self.weights, **(weights or {})}
+        writing.save(self._skeleton, current, self.constants, path, external_data)
+
+
+def recover(
+    source: storage.Source, choices: Choices, whole: Collection[str], *, loadable: bool = False
+) -> Forward:
+    """`whole` holds the operators that need no definition.
+
+    With `loadable`, whatever a checkpoint may hold is among the weights, however small.
+    """
+    skeleton, arrays = storage.load(source)
+    roles, graph = decide(skeleton, arrays, choices), skeleton.graph
+    _refuse_fitted_attributes(graph, roles)
+    passed = set(arrays) - set(roles.constants) | (roles.once_trained if loadable else set())
+    passed -= {name for name in roles.frozen if arrays[name].dtype not in storage.FLOATS}
+    for node in modes.normalizations(graph.node):
+        if loadable or modes.uses_batch(node, choices.batch_norm, arrays):
+            passed.update(node.input[3:])
+    weights = {n: a for n, a in arrays.items() if n in passed or a.size > _LARGEST_CONSTANT}
+    constants = {name: array for name, array in arrays.items() if name not in weights}
+    stored = {*arrays, *(tensor.name for tensor in graph.initializer)}
+    data = tuple(_interface(value) for value in graph.input if value.name not in stored)
+    inputs = [*data, *(storage.declare(*item) for item in weights.items())]
+    tensors = [*graph.initializer, *(storage.to_proto(*item) for item in constants.items())]
+    outputs, data_names = [value.name for value in graph.output], {value.name for value in data}
+
+    body = lower(skeleton, inputs, tensors, {*whole, *randomness.RANDOM})
+    body.padding.update(notes.padding_rows(graph))
+    body.parameters = weights.keys() - roles.constants.keys()
+    body.masks = {
+        n
+        for n in roles.constants
+        if n in weights and weights[n].dtype.kind == "f" and is_mask(weights[n])
+    }
+    rewritten = bags.recover_bags(body, weights)
+    lookups.gather_first(body, weights)
+    stability.stable_logarithms(body)
+    stability.keep_layout_of_resizes(body)
+    guard_attention(body, data_names, graph, opset_of(skeleton.opset_import))
+    body.recorder.nodes = body.pruned(outputs)
+    if choices.negative_ids != "wrap":
+        lookups.watch_ids(body, weights, data_names, choices.negative_ids == "raise")
+    evaluation = _model(skeleton, body, modes.for_evaluation(body.recorder.nodes), inputs)
+    _warn_of_randomness(evaluation.graph.node)
+
+    key = body.recorder.claim("random_key")
+    inputs.append(helper.make_tensor_value_info(key, onnx.TensorProto.INT64, []))
+    body.shapes.declare(inputs[-1:])
+    randomness.seed_random_operators(body, key, notes.attention_dropouts(graph))
+    unbiased = skeleton.producer_name == "pytorch"
+    statistics = modes.use_batch_statistics(body, choices.batch_norm, weights, unbiased)
+    trained = _model(
+        skeleton, body, body.pruned([*outputs, *(new for new, _ in statistics.values())]), inputs
+    )
+    training = Training(trained.graph, key, statistics, body.padding, body.bags)
+
+    if rewritten:
+        _adopt(skeleton, evaluation, stored)
+    for owner in (graph, *skeleton.functions):
+        modes.set_evaluation(owner)
+    checks = tuple(body.checks)
+    return Forward(
+        evaluation, data, weights, roles.trained, roles, training, checks, constants, skeleton
+    )
+
+
+def _refuse_fitted_attributes(graph: onnx.GraphProto, roles: Roles) -> None:
+    for node in graph.node if not (roles.trained or roles.frozen) else ():
+        if node.domain == "ai.onnx.ml" and node.op_type.startswith(("Linear", "SVM", "Tree")):
+            raise ValueError(
+                f"nothing to train: {nodes.describe(node)} keeps its weights in attributes, "
+                "and only initializers train. Write a linear model as MatMul and Add, with its "
+                "coefficients as initializers"
+            )
+
+
+def _model(
+    skeleton: onnx.ModelProto,
+    body: Body,
+    kept: Sequence[onnx.NodeProto],
+    inputs: Sequence[onnx.ValueInfoProto],
+) -> onnx.ModelProto:
+    """Of the file's own annotations, it keeps the ranks that inference could not do without."""
+    graph, shapes = skeleton.graph, body.shapes
+    outputs = [
+        _interface(value) if value.type.HasField("tensor_type") else shapes.described(value.name)
+        for value in graph.output
+    ]
+    made = {name for node in kept for name in node.output} - {value.name for value in outputs}
+    hints = [shapes.described(name) for name in shapes.hinted if name in made]
+    model = make_model(
+        helper.make_graph(kept, graph.name or "forward", inputs, outputs, value_info=hints)
+    )
+    nodes.name_all(model.graph.node)
+    del model.opset_import[1:]
+    local = {"", "ai.onnx"} | {function.domain for function in skeleton.functions}
+    local -= {node.domain for node in kept if node.domain}
+    model.opset_import.extend(item for item in skeleton.opset_import if item.domain not in local)
+    if shapes.opset > OPSET:
+        model.opset_import[0].version = shapes.opset
+        model.ir_version = max(IR_VERSION, helper.find_min_ir_version_for(model.opset_import[:1]))
+    return model
+
+
+def _adopt(skeleton: onnx.ModelProto, evaluation: onnx.ModelProto, stored: Collection[str]) -> None:
+    """Export our nodes in place of the file's, which crash ORT or give other numbers."""
+    graph = skeleton.graph
+    kept = edges.prune(evaluation.graph.node, [value.name for value in graph.output], stored)
+    annotated = [value for value in graph.value_info if value.name in stored]
+    del graph.node[:], graph.value_info[:], graph.output[:]
+    del skeleton.opset_import[:], skeleton.functions[:]
+    graph.node.extend(kept)
+    graph.value_info.extend(annotated)
+    graph.output.extend(evaluation.graph.output)
+    skeleton.opset_import.extend(evaluation.opset_import)
+    skeleton.ir_version = max(skeleton.ir_version, evaluation.ir_version)
+
+
+def _warn_of_randomness(body: Iterable[onnx.NodeProto]) -> None:
+    if random := [node.name for node in body if node.op_type in randomness.RANDOM]:
+        warn(
+            f"the random nodes {listed(random, 4)} are no Dropout, so they stay on in predict and "
+            "export. If they are meant for training alone, export the model in evaluation mode"
+        )
+
+
+def _interface(value: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
+    return helper.make_value_info(value.name, value.type)

@@ -1,0 +1,30 @@
+"""Whole models from both exporters, beside PyTorch over steps with changing batches."""
+
+import warnings
+
+import pytest
+from peers import exported, torch, train_beside
+from zoo import ZOO, Wrapped, images
+
+
+@pytest.mark.parametrize("way", ["older", "ours"])
+@pytest.mark.parametrize("name", ZOO)
+def test_it_trains_as_in_pytorch(name, way, tmp_path):
+    torch.manual_seed(0)
+    module, batch = ZOO[name]()
+    model = exported(module.train(), batch(3), way)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        train_beside(module, model, batch, tmp_path, chaotic=name == "mobilenet")
+
+
+def test_a_real_resnet_50(tmp_path):
+    transformers = pytest.importorskip("transformers")
+    try:
+        inner = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+    except OSError as error:
+        pytest.skip(f"cannot reach the Hugging Face hub: {error}")
+    torch.manual_seed(0)
+    module, batch = Wrapped(inner).train(), images(64, "x")
+    model = exported(module, batch(2), "older")
+    train_beside(module, model, batch, tmp_path, sizes=(4, 3), lr=1e-3, chaotic=True)
