@@ -61,6 +61,18 @@ def test_minilm_learns(tmp_path):
     assert session.run(None, feeds)[0].shape == (2, 4)
 
 
+def test_the_click_model_matches_pytorch(tmp_path):
+    pytest.importorskip("onnxscript", reason="PyTorch's newer exporter needs onnxscript")
+    output = run("clicks.py", cwd=tmp_path)
+    ours, theirs = number_after("Trainer: AUC", output), number_after("PyTorch: AUC", output)
+    assert theirs > 0.77
+    assert ours == pytest.approx(theirs, abs=0.005)
+
+
+def test_the_digits_are_read(tmp_path):
+    assert number_after("held-out accuracy", run("digits.py", cwd=tmp_path)) >= 0.97
+
+
 def test_the_readmes_first_program():
     program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
     names = {}

@@ -55,7 +55,9 @@ export class Stepper {
 
     const status = Number(outputs[this.contract.status].data[0]);
     if (status !== 0) {
-      throw new Error(`step refused with status ${status}: ${CAUSES[(status % 100) - 1]}`);
+      const check = Math.floor(status / 100) - this.contract.parameters.length - 1;
+      const own = status % 100 === 3 && this.contract.training?.refusals?.[check];
+      throw new Error(`step refused with status ${status}: ${own || CAUSES[(status % 100) - 1]}`);
     }
     for (const { weights, state } of this.contract.parameters) {
       for (const { input, output } of [weights, ...Object.values(state)]) {

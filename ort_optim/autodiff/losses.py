@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 from ort_optim.autodiff.tape import Tape, UnknownRankError
 from ort_optim.ir.recorder import Tensor, exactly, value_info
 from ort_optim.model import storage
-from ort_optim.model.body import Body, View
+from ort_optim.model.body import Body
 from ort_optim.model.shapes import Dims, Size
 from ort_optim.model.stability import RESHAPES, behind, is_one
 
@@ -41,9 +41,11 @@ def record(
     prediction, dims = tape.tensor(output), tape.shapes.dims(output)
     if loss in _POINTWISE:
         if loss == "bce_with_logits":
-            logits = behind(tape, output, RESHAPES, _before_sigmoid)
+            logits = before_sigmoid(tape, output)
             prediction = prediction if logits is None else logits
             tape.follow()
+        if dims is None and tape.shapes.can_ask:
+            raise UnknownRankError(f"the rank of {output!r} is not known before the model runs")
         if dims is None:  # After a Squeeze without axes, the rank depends on the batch size.
             prediction = prediction.op("Reshape", [-1])
             tape.follow()
@@ -55,7 +57,7 @@ def record(
     assert dims is not None
     target, declared = _target(tape, dims[:axis] + dims[axis + 1 :], np.int64)
     classes = tape.vector([dims[axis]]).op("Squeeze")
-    logits = _before_softmax(tape, output, axis)
+    logits = before_softmax(tape, output, axis)
     return _cross_entropy(prediction if logits is None else logits, target, axis, classes), declared
 
 
@@ -71,19 +73,22 @@ def checked_class_axis(output: str, dims: Sequence[Size] | None, class_axis: int
     return class_axis % len(dims)
 
 
-def _before_sigmoid(node: View) -> Tensor | None:
-    return node.x if node.proto.op_type == "Sigmoid" else None
+def before_sigmoid(body: Body, name: str) -> Tensor | None:
+    """The logits, if `name` holds their sigmoid."""
+    return behind(body, name, RESHAPES, lambda n: n.x if n.proto.op_type == "Sigmoid" else None)
 
 
-def _before_softmax(body: Body, name: str, axis: int) -> Tensor | None:
+def before_softmax(body: Body, name: str, axis: int) -> Tensor | None:
     """The logits, if `name` holds probabilities along `axis`."""
     node = body.writer(name, "Softmax", "Concat", *RESHAPES, past=())
     dims, given = body.shapes.dims(name), node and node.known_dims()
     if node is None or not dims or not given:
         return None
     op_type = node.proto.op_type
-    if op_type == "Softmax":
-        return node.x if node.attributes.get("axis", -1) % len(dims) == axis else None
+    if op_type == "Softmax":  # Before opset 13, it works on all the axes from its own on.
+        flattens = body.shapes.opset < 13
+        own = node.attributes.get("axis", 1 if flattens else -1) % len(dims)
+        return node.x if own == axis and not (flattens and axis < len(dims) - 1) else None
     if op_type == "Concat":  # Two classes as [1 - p, p].
         rest, p = node.source(0, "Sub"), node.has(1) and node.source(1, "Sigmoid")
         same = (
@@ -100,7 +105,7 @@ def _before_softmax(body: Body, name: str, axis: int) -> Tensor | None:
         places = [node.attributes.get("perm", range(len(dims))[::-1])[axis]]
     else:  # An axis survives a reshape if it keeps its size, and so does all that follows it.
         places = [i for i in range(len(given)) if _tail(given, i) == _tail(dims, axis)]
-    logits = _before_softmax(body, node.proto.input[0], places[0]) if places else None
+    logits = before_softmax(body, node.proto.input[0], places[0]) if places else None
     return logits if logits is None or op_type == "Cast" else node.again(logits)
 
 

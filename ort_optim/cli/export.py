@@ -21,6 +21,13 @@ examples:
   ort-optim export model.onnx --rule Adagrad --group '*.bias' SGD,lr=0.1 -o step.onnx
 """
 
+_SELECTIONS = {
+    "trainable": "train these, although they look like constants",
+    "train_only": "train none but these",
+    "untie": "give each reader of these a copy of its own",
+    "dense": "give these tables dense gradients",
+}
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s (MODEL | NAME:SHAPE[:DTYPE] ...) --rule RULE [options] -o PATH"
@@ -53,6 +60,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--prediction", metavar="NAME", help="the output of the model that the loss is taken of")
     add("--class-axis", type=int, metavar="AXIS", help="where cross_entropy finds the classes")
 
+    add = parser.add_argument_group("train-step").add_argument
+    for name, text in _SELECTIONS.items():
+        add(f"--{name.replace('_', '-')}", action="append", metavar="PATTERN", help=text)
+    add("--batch-norm", metavar="MODE", help="train or frozen; by default, as each node says")
+    add("--negative-ids", metavar="MODE", help="wrap (the default), warn or raise")
+
 
 def _rules_help() -> str:
     lines = ["rules, with their options and defaults:"]
@@ -63,6 +76,7 @@ def _rules_help() -> str:
 
 
 def _run(args: argparse.Namespace) -> int:
+    choices = {name: getattr(args, name) for name in (*_SELECTIONS, "batch_norm", "negative_ids")}
     request = Request(
         target=args.target,
         sources=args.sources,
@@ -72,7 +86,10 @@ def _run(args: argparse.Namespace) -> int:
         loss=args.loss,
         prediction=args.prediction,
         class_axis=args.class_axis,
+        choices={name: value for name, value in choices.items() if value is not None},
     )
+    if args.target != "train-step":
+        request.refuse(**request.choices)
     for path in TARGETS[args.target](request):
         print(f"wrote {path}")
     return 0

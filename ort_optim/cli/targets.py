@@ -17,6 +17,7 @@ from ort_optim.cli import parameters
 from ort_optim.cli.settings import Settings, read_settings
 from ort_optim.config import read_json
 from ort_optim.graph.build import build_graph
+from ort_optim.model.roles import Choices
 from ort_optim.model.storage import open_outline
 from ort_optim.schedules import schedule_from_config
 from ort_optim.trainer.step_graph import export_train_step
@@ -38,6 +39,7 @@ class Request:
     loss: str | None
     prediction: str | None
     class_axis: int | None
+    choices: Mapping[str, Any]
 
     @cached_property
     def model(self) -> Path | None:
@@ -146,7 +148,7 @@ def _train_step(request: Request) -> list[Path]:
         request.output,
         settings.rules,
         loss=loss,
-        frozen=settings.frozen,
+        choices=Choices(frozen=settings.frozen, **request.choices),
         output=request.prediction,
         class_axis=-1 if request.class_axis is None else request.class_axis,
         **asdict(settings.step),

@@ -124,6 +124,13 @@ def _squeeze(node: View) -> Tensor | None:
     return node.x.op("Squeeze") if empty or node.attributes.get("axes") == [] else None
 
 
+@_defines("Transpose")
+def _transpose(node: View) -> Tensor | None:
+    """The newer exporter writes `table[ids]` behind one that moves nothing."""
+    order = node.attributes.get("perm")
+    return node.x.op("Identity") if order and order == sorted(order) else None
+
+
 @_defines("Einsum")
 def _einsum(node: View) -> Tensor | None:
     """Drop each axis of 1 that broadcasts: ONNX infers a label's size from its first operand."""

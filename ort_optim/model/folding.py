@@ -44,6 +44,8 @@ _ELEMENTWISE: dict[str, Callable[..., Any]] = {
     "Abs": _on_integers(abs),
     "Not": _on_integers(operator.not_),
     "Equal": _equal,
+    "Less": _on_integers(operator.lt),
+    "Greater": _on_integers(operator.gt),
     "Where": lambda condition, a, b: None if condition is None else a if condition else b,
 }
 
@@ -78,6 +80,9 @@ def fold(
             return x.reshape(shape)
         case "Slice", [[start], [end], *others] if x.ndim == 1 and others[1:] in ([], [[1]]):
             return x[start:end]
+        case "Range", [end, step] if is_known(x) and dtype.kind == "i" and step:
+            numbers = range(x.item(), *np.ravel([end, step]))
+            return np.array(numbers[: LARGEST + 1], np.int64)
         case "ConstantOfShape", _ if is_known(x) and np.prod(x) <= LARGEST:
             return np.full(x.tolist(), attributes.get("value", np.zeros(1)).item())
     return None

@@ -39,15 +39,17 @@ def gather_first(body: Body, tables: Collection[str]) -> None:
         table, then = peeled(body, node.proto.input[0], tables)
         if table == node.proto.input[0] or not reads_rows(node):
             return None
-        rows = body.tensor(table).op("Gather", node.input(1), name=node.proto.name)
+        rows = body.tensor(table).op(node.proto.op_type, node.input(1), name=node.proto.name)
         if node.proto.output[0] in body.padding:
             body.padding[rows.name] = body.padding.pop(node.proto.output[0])
         return then(rows)
 
-    body.rewrite(["Gather"], rule)
+    body.rewrite(["Gather", "GatherND"], rule)
 
 
 def reads_rows(node: View) -> bool:
+    if node.proto.op_type == "GatherND":
+        return not node.attributes.get("batch_dims") and (node.known_dims(1) or ())[-1:] == (1,)
     return node.attributes.get("axis", 0) in (0, -len(node.known_dims() or ()))
 
 

@@ -44,7 +44,8 @@ class Shapes:
     """Follows a graph at our opset, node by node.
 
     `hints` are the model's own annotations. They may be stale, so only their types and ranks are
-    used, and only where ONNX cannot infer those. `hinted` lists such values.
+    used, and only where ONNX cannot infer those. `hinted` lists such values. `ranks` are what
+    a batch showed; given at all, they mean that one `can_ask` a batch for more.
     """
 
     def __init__(
@@ -54,7 +55,7 @@ class Shapes:
         opset: int = OPSET,
         ranks: Mapping[str, int] | None = None,
     ) -> None:
-        self.opset, self._ranks = opset, ranks or {}
+        self.opset, self._ranks, self.can_ask = opset, ranks or {}, ranks is not None
         self.hinted: list[str] = []
         self.types: dict[str, onnx.TypeProto] = {}
         self.origins: dict[str, tuple[str, int]] = {}  # The first value and axis with a symbol.

@@ -37,11 +37,11 @@ class Plans:
         self.output = choose_output(forward, objective.loss, objective.output)
         self.latest: Plan | None = None
         try:
-            self.latest = self._plan(None, objective)
+            self.latest = self._plan(None, replace(objective, ranks={}))
         except UnknownRankError:
             self.trained = self._wait_for_a_batch()
         else:
-            self.trained = list(objective.outline.gradients)
+            self.trained = list(self.latest.objective.outline.gradients)
 
     def _wait_for_a_batch(self) -> list[str]:
         forward = self._objective.forward

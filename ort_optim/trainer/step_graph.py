@@ -13,7 +13,8 @@ import numpy as np
 import onnx
 
 from ort_optim.atomic import replacing
-from ort_optim.autodiff import Forward, Gradients, Rows, differentiate, prepare
+from ort_optim.autodiff import Forward, Gradients, Rows, differentiate
+from ort_optim.autodiff.forward import prepared
 from ort_optim.checkpoint.format import write_tensors
 from ort_optim.devices.buffers import HostBuffer
 from ort_optim.graph.build import StepGraph
@@ -23,6 +24,7 @@ from ort_optim.graph.params import GradientKind, Param
 from ort_optim.graph.phases import RecordedStep
 from ort_optim.ir.recorder import Recorder, Tensor, value_info
 from ort_optim.model.randomness import step_key
+from ort_optim.model.roles import Choices
 
 
 @dataclass(frozen=True)
@@ -129,7 +131,7 @@ def export_train_step(
     rules: Rules,
     *,
     loss: str,
-    frozen: Sequence[str] = (),
+    choices: Choices | None = None,
     output: str | None = None,
     class_axis: int = -1,
     nonfinite: str = "raise",
@@ -139,7 +141,7 @@ def export_train_step(
 ) -> None:
     """Write a portable step to `path`, and its starting weights to `<stem>.weights.safetensors`."""
     options = StepOptions(nonfinite, clip_norm, clip_value, loss_scale)
-    objective = Objective(prepare(model, frozen), loss, output, class_axis)
+    objective = Objective(prepared(model, choices or Choices()), loss, output, class_axis)
     weights, outline = objective.forward.weights, objective.outline
     groups = assign_groups(
         {name: weights[name].shape for name in outline.gradients},

@@ -11,9 +11,17 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ort_optim.autodiff.losses import IGNORE_INDEX, checked_class_axis
+from ort_optim.autodiff.losses import (
+    IGNORE_INDEX,
+    before_sigmoid,
+    before_softmax,
+    checked_class_axis,
+)
 from ort_optim.ir import nodes
 from ort_optim.ir.recorder import Recorder, Tensor
+from ort_optim.model.body import Body
+from ort_optim.model.lowering import opset_of
+from ort_optim.model.shapes import Shapes
 from ort_optim.notices import warn
 from ort_optim.training.package import training_module
 
@@ -30,14 +38,16 @@ def loss_block(loss: str, class_axis: int | None) -> Any:
 
     def build(block: Any, output: str, target: str | None = None) -> str:
         graph = block.base.graph
-        recorder = Recorder(nodes.every_name(graph))
+        body = _studied(block.base)
+        recorder = body.recorder
         known = (*graph.output, *graph.value_info)
         declared = next((value for value in known if value.name == output), None)
         if declared is None:
             raise ValueError(f"the model has no output {output!r}")
         if loss == "cross_entropy":
-            return _cross_entropy(graph, recorder, declared, target or "labels", class_axis)
-        prediction = recorder.tensor(output, np.float32)
+            return _cross_entropy(graph, body, declared, target or "labels", class_axis)
+        logits = None if loss == "mse" else before_sigmoid(body, output)
+        prediction = recorder.tensor(output, np.float32) if logits is None else logits
         wanted = _target(graph, recorder, target or "target", declared.type)
         shape = prediction.op("Shape")
         wanted = wanted.op("Reshape", wanted.op("Shape").equals(shape).where(shape, -2))
@@ -48,6 +58,18 @@ def loss_block(loss: str, class_axis: int | None) -> Any:
         return onnxblock.blocks.ReduceMean(keepdims=False)(terms.name)
 
     return type(ORT_NAMES[loss], (onnxblock.Block,), {"build": build})()
+
+
+def _studied(model: onnx.ModelProto) -> Body:
+    """What is known of the model's values, with a recorder for further nodes."""
+    graph = model.graph
+    stored = [helper.make_tensor_value_info(t.name, t.data_type, t.dims) for t in graph.initializer]
+    hints = [*graph.value_info, *graph.output]
+    shapes = Shapes([*graph.input, *stored], hints, opset_of(model.opset_import))
+    body = Body(Recorder(nodes.every_name(graph)), shapes)
+    for node in graph.node:
+        body.learn(node)
+    return body
 
 
 def _squared(error: Tensor) -> Tensor:
@@ -62,12 +84,12 @@ def _bce(logits: Tensor, target: Tensor) -> Tensor:
 
 def _cross_entropy(
     graph: onnx.GraphProto,
-    recorder: Recorder,
+    body: Body,
     scores: onnx.ValueInfoProto,
     labels: str,
     class_axis: int | None,
 ) -> str:
-    kind = onnx.TypeProto()
+    kind, recorder = onnx.TypeProto(), body.recorder
     kind.CopyFrom(scores.type)
     dims = kind.tensor_type.shape.dim
     if class_axis is None and len(dims) > 2:
@@ -79,6 +101,8 @@ def _cross_entropy(
     if kind.tensor_type.HasField("shape") or class_axis not in (None, 1):
         sizes = [dim.dim_value or "any" for dim in dims] or None
         axis = checked_class_axis(scores.name, sizes, 1 if class_axis is None else class_axis)
+        if (found := before_softmax(body, scores.name, axis)) is not None:
+            logits = found
         others = [other for other in range(len(dims)) if other != axis]
         if axis != 1:
             logits = logits.op("Transpose", perm=[*others[:1], axis, *others[1:]])

@@ -312,7 +312,7 @@ def test_a_mistake_gives_one_line(refusal, arguments, message):
         ("export w:3 --rule SGD -o .", "it is a folder"),
         ("inspect absent", "absent: No such file"),
         ("inspect batches.json", "not an ONNX model"),
-        ("inspect model.onnx", "model.onnx: not an ort-optim graph"),
+        ("export model.onnx --rule SGD --untie bias -o out.onnx", "does not support --untie"),
     ],
 )
 def test_other_mistakes_give_one_line(refusal, command, message):
@@ -364,6 +364,20 @@ def test_the_train_step_target(export, cli):
     assert Path("out.weights.safetensors").is_file()
     report = words(cli("inspect out.onnx").out)
     assert {"items float32 [30, 4] weights, frozen", "weights 804 B", "state 0 B"} <= report
+
+
+def test_the_train_step_target_takes_trainers_choices(export):
+    flags = "--loss mse --rule SGD --train-only users --dense users --negative-ids raise"
+    described = contract(export(f"model.onnx --target train-step {flags}"))
+    kinds = {entry["name"]: entry["gradient"]["kind"] for entry in described["parameters"]}
+    assert kinds == {"users": "dense"}
+    assert "is negative" in described["training"]["refusals"][0]
+
+
+def test_inspect_explains_a_plain_model(cli):
+    report = words(cli("inspect model.onnx").out)
+    assert {"items float32 [30, 4] 480 B sparse", "trained 804 B"} <= report
+    assert json.loads(cli("inspect model.onnx --json").out)["tensors"]["bias"]["note"] == "dense"
 
 
 @pytest.mark.skipif(not HAS_TRAINING, reason="needs onnxruntime-training-cpu")

@@ -22,6 +22,7 @@ class Everything(nn.Module):
         self.first, self.second = nn.LayerNorm(4), nn.LayerNorm(4)
         self.fixed = nn.Linear(4, 4).requires_grad_(False)
         self.moving, self.still = nn.BatchNorm1d(4), nn.BatchNorm1d(4).eval()
+        self.still.running_var += 1
         self.off = nn.Dropout(0.5).eval()
         self.register_buffer("offset", torch.randn(4))
 

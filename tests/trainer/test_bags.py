@@ -50,7 +50,9 @@ def test_bags(way, mode, layout, tmp_path):
     if layout == "matrix":
         forward = module.forward
         module.forward = (
-            (lambda ids, weights: forward(ids, None, weights)) if weighted else lambda ids: forward(ids)
+            (lambda ids, weights: forward(ids, None, weights))
+            if weighted
+            else lambda ids: forward(ids)
         )
     trainer = train_beside(module, exported(module, batch(4), way), batch, tmp_path)
     assert ("sparse" if mode == "max" else "sparse, pooled") in row_of(trainer, "table.weight")

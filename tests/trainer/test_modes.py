@@ -3,6 +3,7 @@
 import numpy as np
 import onnxruntime
 import pytest
+from onnx import numpy_helper
 from peers import exported, torch, train_beside
 
 import ort_optim as oo
@@ -50,26 +51,23 @@ def test_frozen_statistics_stay(tmp_path):
     module = normalized()
     module(**batch(8))
     model = exported(module, batch(4), "older")
-    module.load_state_dict({t.name: torch.tensor(_array(t)) for t in model.graph.initializer}, False)
+    stored = {t.name: torch.tensor(numpy_helper.to_array(t)) for t in model.graph.initializer}
+    module.load_state_dict(stored, strict=False)  # The export has moved the module's own.
     train_beside(module.eval(), model, batch, tmp_path, batch_norm="frozen")
-
-
-def _array(tensor):
-    from onnx import numpy_helper
-
-    return numpy_helper.to_array(tensor)
 
 
 def test_a_refused_step_leaves_the_statistics(backend):
     trainer = oo.Trainer(exported(normalized(), batch(4), "older"), oo.Adagrad(), **backend)
     before = snapshot(trainer)
-    with pytest.raises(FloatingPointError):
+    with pytest.raises(ValueError, match="not finite"):
         trainer.step(batch(4), np.full((4, 2), np.nan, np.float32))
     with pytest.raises(ValueError, match="more than one value a channel"):
         trainer.step(batch(1), np.zeros((1, 2), np.float32))
     np.testing.assert_equal(snapshot(trainer), before)
     trainer.step(batch(4), np.zeros((4, 2), np.float32))
-    assert not np.array_equal(trainer.params["layers.1.running_var"], before["layers.1.running_var"])
+    assert not np.array_equal(
+        trainer.params["layers.1.running_var"], before["layers.1.running_var"]
+    )
 
 
 @pytest.mark.parametrize("way", ["older", "newer", "ours"])

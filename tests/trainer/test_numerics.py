@@ -56,7 +56,10 @@ def test_only_a_softmax_over_the_classes_is_undone(axis):
     ("text", "function"),
     [
         ("p = Sigmoid(z)", F.logsigmoid),
-        ("s = Sigmoid(z) one = Constant<value_float=1.0>() p = Sub(one, s)", lambda z: F.logsigmoid(-z)),
+        (
+            "s = Sigmoid(z) one = Constant<value_float=1.0>() p = Sub(one, s)",
+            lambda z: F.logsigmoid(-z),
+        ),
         ("p = Softmax(z)", lambda z: z.log_softmax(-1)),
     ],
 )
@@ -150,6 +153,9 @@ def test_left_padding_masks_whole_rows(way, opset, tmp_path):
     module = Attends(nn.Identity() if way == "older" else nn.RMSNorm(8))
 
     def batch(size):
-        return {"x": torch.randn(size, 5, 8), "real": torch.arange(5) >= torch.arange(size)[:, None]}
+        return {
+            "x": torch.randn(size, 5, 8),
+            "real": torch.arange(5) >= torch.arange(size)[:, None],
+        }
 
     train_beside(module, exported(module, batch(4), way, opset_version=opset), batch, tmp_path)

@@ -13,6 +13,7 @@ from cases import batch, snapshot, tower
 from contracts import Driver, contract_of
 
 import ort_optim as oo
+from ort_optim.model.roles import Choices
 from ort_optim.trainer.step_graph import export_train_step
 
 
@@ -218,7 +219,9 @@ def test_an_input_that_ort_reads_on_the_host_is_fresh_at_every_step(backend):
 def test_the_exported_step_is_portable_and_trains_the_same(tmp_path):
     safetensors = pytest.importorskip("safetensors.numpy")
     rule, path = oo.RowwiseAdagrad(lr=0.3), tmp_path / "step.onnx"
-    export_train_step(tower()[0], path, rule, loss="cross_entropy", frozen=["head"])
+    export_train_step(
+        tower()[0], path, rule, loss="cross_entropy", choices=Choices(frozen=["head"])
+    )
     step = onnx.load(path)
     onnx.checker.check_model(step, full_check=True)
     weights = safetensors.load_file(tmp_path / "step.weights.safetensors")

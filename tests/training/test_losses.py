@@ -123,3 +123,17 @@ def test_what_gets_no_gradient_is_not_trained(tmp_path):
     assert trained == list(oo.Trainer(model, oo.SGD(), output="y").state) == ["w"]
     with pytest.raises(ValueError, match="'measured', which the model does not use in a way"):
         generate_artifacts(model, requires_grad=["w", "measured"], **options)
+
+
+@pytest.mark.parametrize("last", ["Sigmoid", "Softmax"])
+def test_the_loss_takes_the_logits_and_inference_keeps_probabilities(last, tmp_path):
+    text = f"(float[n, 3] x) => (float[n, 3] y) {{z = Add(x, w) y = {last}(z)}}"
+    loss, target, function = {
+        "Sigmoid": ("bce_with_logits", np.float32([[1, 0, 1]]), F.binary_cross_entropy_with_logits),
+        "Softmax": ("cross_entropy", np.array([0]), F.cross_entropy),
+    }[last]
+    generate_artifacts(model_of(text, w=np.zeros((1, 3))), loss=loss, artifact_directory=tmp_path)
+    x = np.float32([[-10, 2, 1]])
+    assert_like_pytorch(tmp_path, x, target, lambda y, t: function(y.float(), t))
+    Session(tmp_path).module.export_model_for_inferencing(tmp_path / "trained.onnx", ["y"])
+    assert onnx.load(tmp_path / "trained.onnx").graph.node[-1].op_type == last
