@@ -11,24 +11,44 @@ from harness import Step, zipf
 
 import ort_optim as oo
 
-TABLES, WIDTH, BATCH, BATCHES, LR = 8, 64, 2048, 64, 0.01
+TABLES, WIDTH, BATCH, BATCHES, LR = 8, 64, 2048, 16, 0.01
 RULES = {"table*": oo.RowwiseAdagrad(lr=LR), "*": oo.Adagrad(lr=LR)}
 
 
-def batches(rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """Ids [BATCHES, TABLES, BATCH], and labels [BATCHES, BATCH, 1]."""
+def batches(rows: int, bag: int) -> tuple[np.ndarray, np.ndarray]:
+    """Ids [BATCHES, TABLES, BATCH * bag], and labels [BATCHES, BATCH, 1]."""
     random = np.random.default_rng(0)
     labels = random.integers(0, 2, (BATCHES, BATCH, 1)).astype(np.float32)
-    return zipf(random, rows, (BATCHES, TABLES, BATCH)), labels
+    return zipf(random, rows, (BATCHES, TABLES, BATCH * bag)), labels
 
 
-def write_model(folder: Path, rows: int) -> Path:
+def _lookup(i: int, bag: int) -> str:
+    """A bag is the loop that PyTorch's older exporter writes for `nn.EmbeddingBag`."""
+    if bag == 1:
+        return f"rows{i} = Gather (table{i}, ids{i})"
+    return f"""rows{i} = Loop (bags, going)
+    <body = each (int64 n, bool on) => (bool again, float[{WIDTH}] sum) {{
+        again = Identity (on)
+        start = Gather (offsets, n) first = Unsqueeze (start, zero)
+        end = Gather (ends, n) last = Unsqueeze (end, zero)
+        part = Slice (ids{i}, first, last, zero)
+        found = Gather (table{i}, part)
+        sum = ReduceSum <keepdims = 0> (found, zero)
+    }}>"""
+
+
+def write_model(folder: Path, rows: int, bag: int) -> Path:
     """The tables are external data, since they may pass 2 GB."""
     each = range(TABLES)
+    offsets = """zero = Constant <value_ints = [0]> () one = Constant <value_ints = [1]> ()
+        far = Constant <value_ints = [1000000000]> () going = Constant <value = bool {1}> ()
+        ends = Slice (offsets, one, far) bags = Size (ends)"""
+    inputs = [f"int64[n] ids{i}" for i in each] + ["int64[starts] offsets"] * (bag > 1)
     model = onnx.parser.parse_model(f"""
         <ir_version: 9, opset_import: ["" : 18]>
-        clicks ({", ".join(f"int64[batch] ids{i}" for i in each)}) => (float[batch, 1] logit) {{
-            {" ".join(f"rows{i} = Gather (table{i}, ids{i})" for i in each)}
+        clicks ({", ".join(inputs)}) => (float[batch, 1] logit) {{
+            {offsets if bag > 1 else ""}
+            {" ".join(_lookup(i, bag) for i in each)}
             features = Concat <axis = 1> ({", ".join(f"rows{i}" for i in each)})
             hidden = Gemm <transB = 1> (features, weight1, bias1)
             active = Relu (hidden)
@@ -50,33 +70,34 @@ def write_model(folder: Path, rows: int) -> Path:
     return folder / "model.onnx"
 
 
-def ours(threads: int, rows: int = 1_000_000) -> Step:
+def ours(threads: int, rows: int, bag: int) -> Step:
     with tempfile.TemporaryDirectory() as folder:
         trainer = oo.Trainer(
-            write_model(Path(folder), rows),
+            write_model(Path(folder), rows, bag),
             RULES,
             loss="bce_with_logits",
             kernels="fused",
             threads=threads,
         )
-    ids, labels = batches(rows)
-    feeds = [{f"ids{i}": column for i, column in enumerate(batch)} for batch in ids]
+    ids, labels = batches(rows, bag)
+    offsets = {"offsets": np.arange(BATCH + 1) * bag} if bag > 1 else {}
+    feeds = [{f"ids{i}": column for i, column in enumerate(batch)} | offsets for batch in ids]
     return lambda call: trainer.step(feeds[call % BATCHES], labels[call % BATCHES])
 
 
-def pytorch(threads: int, rows: int = 1_000_000, *, fbgemm: bool = False) -> Step:
+def pytorch(threads: int, rows: int, bag: int, *, fbgemm: bool = False) -> Step:
     import peers  # Imported here, so that our peak memory is measured without PyTorch.
     import torch
 
     torch.set_num_threads(threads)
-    ids, labels = map(torch.from_numpy, batches(rows))
+    ids, labels = map(torch.from_numpy, batches(rows, bag))
     layers = torch.nn.Sequential(
         torch.nn.Linear(TABLES * WIDTH, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1)
     )
     optimizers = [torch.optim.Adagrad(layers.parameters(), lr=LR, fused=True)]
     if fbgemm:
         fused = peers.fbgemm_tables([(rows, WIDTH)] * TABLES, LR)
-        offsets = torch.arange(TABLES * BATCH + 1)
+        offsets = torch.arange(TABLES * BATCH + 1) * bag
 
         def look_up(batch: torch.Tensor) -> torch.Tensor:
             return fused(batch.reshape(-1), offsets)
@@ -103,35 +124,14 @@ def pytorch(threads: int, rows: int = 1_000_000, *, fbgemm: bool = False) -> Ste
     return step
 
 
-def pytorch_with_fbgemm(threads: int) -> Step:
-    return pytorch(threads, fbgemm=True)
+def pytorch_with_fbgemm(threads: int, rows: int, bag: int) -> Step:
+    return pytorch(threads, rows, bag, fbgemm=True)
 
 
-def training_session(threads: int, rows: int) -> Step:
-    """ORT's own training session, with its AdamW."""
-    import onnxruntime
-    from onnxruntime.training import api, artifacts
+def training_session(threads: int, rows: int, bag: int) -> Step:
+    import sessions
 
-    from ort_optim.training import generate_artifacts
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = threads
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        generate_artifacts(
-            write_model(folder, rows),
-            loss="bce_with_logits",
-            optimizer=artifacts.OptimType.AdamW,
-            artifact_directory=folder,
-        )
-        state = api.CheckpointState.load_checkpoint(folder / "checkpoint")
-        module = api.Module(folder / "training_model.onnx", state, session_options=options)
-        optimizer = api.Optimizer(folder / "optimizer_model.onnx", module)
-    ids, labels = batches(rows)
-
-    def step(call: int) -> None:
-        module(*ids[call % BATCHES], labels[call % BATCHES])
-        optimizer.step()
-        module.lazy_reset_grad()
-
-    return step
+    with tempfile.TemporaryDirectory() as folder:
+        step = sessions.stock(write_model(Path(folder), rows, bag), "bce_with_logits", threads)
+    ids, labels = batches(rows, bag)
+    return lambda call: step(*ids[call % BATCHES], labels[call % BATCHES])

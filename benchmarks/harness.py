@@ -55,7 +55,7 @@ def report(
         target = "" if faster is None else f"{faster:g}x"
     verdict = f"  [target {target}: {'met' if met else 'MISSED'}]" if target else ""
     print(
-        f"{work:<58}{ours * 1e3:9.3f} ms | {peer} {theirs * 1e3:.3f} ms | {ratio}{verdict}",
+        f"{work:<64}{ours * 1e3:9.3f} ms | {peer} {theirs * 1e3:.3f} ms | {ratio}{verdict}",
         flush=True,
     )
 

@@ -3,40 +3,34 @@
 from __future__ import annotations
 
 import argparse
-import platform
-import re
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
+import building
 import cuda_steps
 import dense_steps
+import limits
 import onnxruntime
 import sparse_steps
 import torch
 import trainer_steps
 from harness import thread_counts
 
-from ort_optim import kernels
-
 SUITES: dict[str, dict[str, Callable[[Any], None]]] = {
     "cpu": {
         "rowwise": sparse_steps.rowwise,
+        "tables": sparse_steps.tables,
         "adagrad": sparse_steps.adagrad,
         "ensemble": sparse_steps.ensemble,
         "scaling": sparse_steps.scaling,
         "dense": dense_steps.dense,
         "recommender": trainer_steps.recommender,
         "minilm": trainer_steps.minilm,
+        "images": trainer_steps.images,
+        "build": building.build,
     },
     "cuda": {"dense": cuda_steps.dense, "rowwise": cuda_steps.rowwise},
 }
-
-
-def processor() -> str:
-    info = Path("/proc/cpuinfo")
-    match = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    return match[1] if match else platform.machine()
 
 
 def main() -> None:
@@ -57,8 +51,9 @@ def main() -> None:
         for suite in chosen:
             suite(args.device)
         return
+    print(limits.describe_machine())
     for threads in args.threads:
-        print(f"\n{processor()}, {kernels.load('cpu').variant} kernels, threads: {threads}")
+        print(f"\nThreads: {threads}")
         torch.set_num_threads(threads)
         for suite in chosen:
             suite(threads)

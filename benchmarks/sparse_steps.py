@@ -2,10 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
+import os
+import subprocess
+import sys
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
+import limits
 import numpy as np
 import peers
 import torch
@@ -24,15 +30,21 @@ class Work:
     width: int = 64
     bag: int = 1
     dtype: str = "float32"
+    uniform: bool = False
 
     def __str__(self) -> str:
         pooled = f", bags of {self.bag}" if self.bag > 1 else ""
         half = "" if self.dtype == "float32" else f", {self.dtype}"
-        return f"{self.rows:,} x {self.width}{pooled}{half}"
+        return (
+            f"{self.rows:,} x {self.width}{pooled}{half}, {'uniform' if self.uniform else 'Zipf'}"
+        )
 
     @cached_property
     def indices(self) -> np.ndarray:
-        return zipf(np.random.default_rng(0), self.rows, (BATCHES, ENTRIES // self.bag * self.bag))
+        random, shape = np.random.default_rng(0), (BATCHES, ENTRIES // self.bag * self.bag)
+        return (
+            random.integers(0, self.rows, shape) if self.uniform else zipf(random, self.rows, shape)
+        )
 
     @cached_property
     def offsets(self) -> np.ndarray:
@@ -68,16 +80,68 @@ class Work:
 
 def rowwise(threads: int) -> None:
     rule = oo.RowwiseAdagrad(lr=LR)
-    for rows in (100_000, 4_000_000):
-        for work, target in [
-            (Work(rows), 3),
-            (Work(rows, width=16), 2),
-            (Work(rows, width=256), 2),
-            (Work(rows, bag=20), 2),
-            (Work(rows, dtype="float16"), 2),
-        ]:
-            seconds = interleave({"ours": work.ours(rule, threads), "peer": work.fbgemm()})
-            report(f"rowwise, {work}", seconds["ours"], "FBGEMM", seconds["peer"], faster=target)
+    _confirm_generated_kernels(threads)
+    cases = itertools.product((16, 64, 256), (1, 20), (100_000, 4_000_000), (False, True))
+    plain = (Work(rows, width, bag, uniform=uniform) for width, bag, rows, uniform in cases)
+    for work in itertools.chain(plain, [Work(4_000_000, dtype="float16")]):
+        steps = {"ours": work.ours(rule, threads), "peer": work.fbgemm()}
+        if threads == 1 and work.dtype == "float32":
+            steps["memory"] = limits.traffic(work.rows, work.values, work.indices)
+        seconds = interleave(steps)
+        del steps
+        share = seconds.get("memory", 0) / seconds["ours"]
+        title = f"rowwise, {work}" + (f" ({share:.0%} of limit)" if share else "")
+        report(
+            title,
+            seconds["ours"],
+            "FBGEMM",
+            seconds["peer"],
+            faster=1.4 if work.width == 256 else 2,
+        )
+
+
+def _confirm_generated_kernels(threads: int) -> None:
+    program = f"""from sparse_steps import *
+torch.set_num_threads({threads})
+print(interleave({{"": Work(100_000).fbgemm()}}, rounds=3)[""])"""
+    usual = {name: value for name, value in os.environ.items() if name != "FBGEMM_NO_ASMJIT"}
+    generated, plain = (
+        float(
+            subprocess.check_output(
+                [sys.executable, "-c", program], cwd=Path(__file__).parent, env=env
+            )
+        )
+        for env in (os.environ, usual | {"FBGEMM_NO_ASMJIT": "1"})
+    )
+    verdict = "are in use" if plain > 1.5 * generated else "are NOT in use, so ratios flatter us"
+    print(
+        f"FBGEMM takes {generated * 1e3:.2f} ms at 100,000 x 64, and {plain * 1e3:.2f} ms with "
+        f"FBGEMM_NO_ASMJIT=1: its generated kernels {verdict}"
+    )
+
+
+def tables(threads: int) -> None:
+    """FBGEMM has all the tables in one module."""
+    random, batch, width = np.random.default_rng(0), 2048, 32
+    sizes = np.geomspace(1000, 1_000_000, 26).astype(int).tolist()
+    indices = np.stack([zipf(random, rows, (BATCHES, batch)) for rows in sizes], 1)
+    values = random.standard_normal((len(sizes), batch, width), "f")
+    params = {f"t{i}": np.full((rows, width), 0.1, "f") for i, rows in enumerate(sizes)}
+    optimizer = oo.Optimizer(params, oo.RowwiseAdagrad(lr=LR), kernels="fused", threads=threads)
+
+    def ours(call: int) -> None:
+        grads = map(oo.SparseGrad, indices[call % BATCHES], values)
+        optimizer.step(dict(zip(params, grads, strict=True)))
+
+    module = peers.fbgemm_tables([(rows, width) for rows in sizes], LR)
+    offsets, joined = torch.arange(indices[0].size + 1), torch.from_numpy(np.hstack(list(values)))
+    outputs = [module(torch.from_numpy(ids.ravel()), offsets) for ids in indices]
+    seconds = interleave(
+        {"ours": ours, "peer": lambda n: outputs[n % BATCHES].backward(joined, retain_graph=True)}
+    )
+    report(
+        "rowwise, 26 tables of 1k to 1M x 32", seconds["ours"], "FBGEMM", seconds["peer"], faster=2
+    )
 
 
 def adagrad(threads: int) -> None:

@@ -1,4 +1,4 @@
-"""MiniLM with a classifier, at batch 16 x 32 tokens, in ONNX and in PyTorch."""
+"""MiniLM with a classifier, at batch 16, in ONNX and in PyTorch."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ import ort_optim as oo
 
 CLASSES = 4
 
-random = np.random.default_rng(0)
-IDS = random.integers(1000, 30_000, (16, 32))
-INPUTS = {"input_ids": IDS, "attention_mask": np.ones_like(IDS), "token_type_ids": 0 * IDS}
-LABELS = random.integers(0, CLASSES, 16)
+
+def batch(length: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
+    random = np.random.default_rng(0)
+    ids = random.integers(1000, 30_000, (16, length))
+    inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": 0 * ids}
+    return inputs, random.integers(0, CLASSES, 16)
 
 
-def ours(threads: int) -> Step:
+def ours(threads: int, length: int) -> Step:
     sys.path.append(str(Path(__file__).parents[1] / "examples"))
     from minilm import classifier
 
@@ -26,11 +28,12 @@ def ours(threads: int) -> Step:
     trainer = oo.Trainer(
         classifier(CLASSES), rules, loss="cross_entropy", kernels="fused", threads=threads
     )
-    return lambda _: trainer.step(INPUTS, LABELS)
+    inputs, labels = batch(length)
+    return lambda _: trainer.step(inputs, labels)
 
 
-def pytorch(threads: int) -> Step:
-    """Eager, without dropout as the ONNX model is; sparse Adagrad and fused AdamW."""
+def pytorch(threads: int, length: int, compiled: bool = False) -> Step:
+    """Without dropout as the ONNX model is; sparse Adagrad and fused AdamW."""
     import torch  # Imported here, so that our peak memory is measured without PyTorch.
     import transformers
 
@@ -47,14 +50,21 @@ def pytorch(threads: int) -> Step:
         torch.optim.Adagrad([words.weight], lr=1e-5),
         torch.optim.AdamW(others, lr=1e-6, fused=True),
     ]
-    inputs = {key: torch.from_numpy(array) for key, array in INPUTS.items()}
+    arrays, labels = batch(length)
+    inputs = {key: torch.from_numpy(array) for key, array in arrays.items()}
+    if compiled:  # The sparse lookup stays outside, since it cannot be compiled.
+        encoder.encoder = torch.compile(encoder.encoder)
 
     def step(_: int) -> None:
         mask = inputs["attention_mask"][..., None]
         pooled = (encoder(**inputs).last_hidden_state * mask).sum(1) / mask.sum(1)
-        torch.nn.functional.cross_entropy(head(pooled), torch.from_numpy(LABELS)).backward()
+        torch.nn.functional.cross_entropy(head(pooled), torch.from_numpy(labels)).backward()
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
 
     return step
+
+
+def pytorch_compiled(threads: int, length: int) -> Step:
+    return pytorch(threads, length, compiled=True)

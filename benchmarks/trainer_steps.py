@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import click_model
+import image_models
 import text_model
 from harness import Step, interleave, report
 
@@ -17,12 +18,15 @@ def compare(
     work: str,
     ours: Callable[..., Step],
     peers: Mapping[str, tuple[Callable[..., Step], float]],
-    *arguments: int,
+    *arguments: int | str,
     calls: int = 8,
+    rounds: int = 6,
 ) -> None:
     """`peers` maps a name to what builds its step, and how many times as fast we aim to be."""
     builders = {"ours": ours} | {name: build for name, (build, _) in peers.items()}
-    seconds = interleave({name: build(*arguments) for name, build in builders.items()}, calls=calls)
+    seconds = interleave(
+        {name: build(*arguments) for name, build in builders.items()}, rounds, calls
+    )
     for name, (_, target) in peers.items():
         report(work, seconds["ours"], name, seconds[name], faster=target)
     if arguments[0] == 1 and sys.platform == "linux":
@@ -30,7 +34,7 @@ def compare(
         print(f"  peak memory in MiB: {', '.join(peaks)}", flush=True)
 
 
-def peak_mebibytes(build: Callable[..., Step], arguments: tuple[int, ...]) -> int:
+def peak_mebibytes(build: Callable[..., Step], arguments: tuple[int | str, ...]) -> int:
     """Of a process of its own that sets up and takes three steps."""
     program = f"""
 from {build.__module__} import {build.__name__} as build
@@ -50,26 +54,50 @@ print(open("/proc/self/status").read())
 
 
 def recommender(threads: int) -> None:
-    peers = {
-        "PyTorch": (click_model.pytorch, 2),
-        "PyTorch with FBGEMM": (click_model.pytorch_with_fbgemm, 1.3),
-    }
-    compare("training step, 8 tables of 1M x 64", click_model.ours, peers, threads)
-
-
-def recommender_beside_a_training_session(threads: int) -> None:
-    """With smaller tables: a training session's artifacts must stay under 2 GB."""
-    peers = {"ORT's session with AdamW": (click_model.training_session, 20.0)}
-    compare(
-        "training step, 8 tables of 250k x 64", click_model.ours, peers, threads, 250_000, calls=2
-    )
+    fbgemm = {"PyTorch with FBGEMM": (click_model.pytorch_with_fbgemm, 2)}
+    plain = {"PyTorch": (click_model.pytorch, 2)}
+    work = "training step, 8 tables of 1M x 64"
+    compare(work, click_model.ours, plain | fbgemm, threads, 1_000_000, 1)
+    compare(f"{work}, bags of 20", click_model.ours, fbgemm, threads, 1_000_000, 20, calls=4)
 
 
 def minilm(threads: int) -> None:
+    eager = {"PyTorch": (text_model.pytorch, 1.1)}
+    compiled = {"torch.compile": (text_model.pytorch_compiled, 1.1)}
     compare(
-        "training step, MiniLM",
-        text_model.ours,
-        {"PyTorch": (text_model.pytorch, 1)},
-        threads,
-        calls=3,
+        "training step, MiniLM, 16 x 32", text_model.ours, eager | compiled, threads, 32, calls=2
     )
+    compare(
+        "training step, MiniLM, 16 x 128", text_model.ours, eager, threads, 128, calls=1, rounds=3
+    )
+
+
+def images(threads: int) -> None:
+    peers = {
+        "PyTorch": (image_models.pytorch, 1),
+        "PyTorch, channels last": (image_models.pytorch_channels_last, 1),
+    }
+    for name in image_models.NAMES:
+        compare(
+            f"training step, {name}", image_models.ours, peers, threads, name, calls=1, rounds=5
+        )
+
+
+def beside_a_training_session(threads: int) -> None:
+    """With smaller tables: a training session's artifacts must stay under 2 GB."""
+    title = "ORT's session with AdamW"
+    peers = {title: (click_model.training_session, 20.0)}
+    compare(
+        "training step, 8 tables of 250k x 64",
+        click_model.ours,
+        peers,
+        threads,
+        250_000,
+        1,
+        calls=2,
+    )
+    peers = {title: (image_models.training_session, 1.3)}
+    for name in image_models.NAMES:
+        compare(
+            f"training step, {name}", image_models.ours, peers, threads, name, calls=1, rounds=3
+        )

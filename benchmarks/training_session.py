@@ -15,7 +15,7 @@ from harness import interleave, report, thread_counts
 from onnx import numpy_helper, parser
 from onnxruntime.training import api
 from onnxruntime.training.artifacts import OptimType
-from trainer_steps import recommender_beside_a_training_session
+from trainer_steps import beside_a_training_session
 
 import ort_optim as oo
 from ort_optim.training import Optimizer, generate_artifacts
@@ -113,7 +113,7 @@ def main() -> None:
     compare("Rowwise, 1M x 64, 4096 rows", table_model(), oo.RowwiseAdagrad(), batch, rows, 50)
 
     for threads in thread_counts():
-        recommender_beside_a_training_session(threads)
+        beside_a_training_session(threads)
 
 
 if __name__ == "__main__":

@@ -37,9 +37,12 @@ class Driver:
                 value = getattr(grads[name], role, grads[name])
                 integer = role in ("indices", "offsets")
                 feeds[input_name] = np.asarray(value, np.int64 if integer else np.float32)
+        if packed := self.contract.get("packed"):
+            parts = [grads[name] for name in packed["parameters"]]
+            feeds[packed["input"]] = np.concatenate(parts, None, dtype=np.float32)
         outputs = self.run(feeds)
         for tensor in updated_tensors(self.contract):
-            self.tensors[tensor["input"]] = outputs[tensor["output"]]
+            self.tensors[tensor["input"]] = outputs[tensor["output"] or tensor["input"]]
         status = int(outputs[self.contract["status"]])
         self.taken += not status
         return status

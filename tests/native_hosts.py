@@ -1,5 +1,6 @@
 """Build the kernels in ways that ONNX Runtime cannot load, and run them on host.cpp."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -13,10 +14,11 @@ from contracts import contract_of, updated_tensors
 import ort_optim as oo
 from ort_optim.ir.recorder import element_type
 
+CPUS = ["baseline", "avx2", "avx512", "neon", "cpu-sanitized"]
 NATIVE = Path(__file__).parent / "kernels" / "native"
 SOURCES = Path(__file__).parents[1] / "ort_optim" / "kernels" / "src"
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-CPU = ["-DORT_OPTIM_ISA=baseline", SOURCES / "cpu/backend.cpp", SOURCES / "cpu/maths.cpp"]
+CPU = ["-DORT_OPTIM_ISA=baseline", *sorted(SOURCES.glob("cpu/*.cpp"))]
 STAND_IN = [f"-I{NATIVE}", "-pthread", "-x", "c++", SOURCES / "cuda/backend.cu"]
 
 
@@ -38,8 +40,10 @@ def build(folder, compiler="g++", flags=(), sources=None):
     return [folder / "host", folder / "library.so"]
 
 
-def command_for(target, folder):
+@functools.cache
+def command_for(target, folders):
     """The command line of a host with the kernels that `target` names, and its environment."""
+    folder = folders.mktemp(target)
     if target == "cpu-sanitized":
         return build(folder, flags=SANITIZE, sources=CPU), {}
     if target == "cuda-stand-in":
@@ -62,7 +66,7 @@ def command_for(target, folder):
 def runner(model, command, environment):
     """A function from feeds to outputs, with each output bound onto its input."""
     contract = contract_of(model)
-    aliases = {tensor["output"]: tensor["input"] for tensor in updated_tensors(contract)}
+    aliases = {t["output"] or t["input"]: t["input"] for t in updated_tensors(contract)}
     declared = {
         v.name: v.type.tensor_type.elem_type for v in (*model.graph.value_info, *model.graph.output)
     }
@@ -78,32 +82,52 @@ def runner(model, command, environment):
                 if name in aliases
                 else ["output", name, declared[name]]
             )
-        pairs = [f"{k} {v.decode() if isinstance(v, bytes) else v}" for k, v in attributes.items()]
-        lists = (node.input, node.output, pairs)
-        lines.append(["node", node.op_type, *(x for items in lists for x in (len(items), *items))])
+        lines.append(_node(node.op_type, node.input, node.output, attributes))
     lines += [["print", name] for name in (*aliases, contract["status"])]
 
     def run(feeds):
-        script = b"".join(
-            _line(["tensor", name, element_type(a.dtype), a.ndim, *a.shape, a.nbytes]) + a.tobytes()
-            for name, a in (constants | feeds).items()
-        )
-        result = subprocess.run(
-            command,
-            input=script + b"".join(map(_line, lines)),
-            capture_output=True,
-            env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"} | environment,
-        )
-        assert result.returncode == 0, result.stderr.decode()
+        printed = _run(constants | feeds, lines, command, environment)
         outputs, offset = {}, 0
         for name, like in ((name, feeds[source]) for name, source in aliases.items()):
-            outputs[name] = np.frombuffer(result.stdout, like.dtype, like.size, offset).reshape(
+            outputs[name] = np.frombuffer(printed, like.dtype, like.size, offset).reshape(
                 like.shape
             )
             offset += like.nbytes
-        return outputs | {contract["status"]: np.frombuffer(result.stdout[offset:], np.int64)[0]}
+        return outputs | {contract["status"]: np.frombuffer(printed[offset:], np.int64)[0]}
 
     return run
+
+
+def call(host, op_type, inputs, shapes, **attributes):
+    """One node's float32 outputs. A shape of None is a workspace."""
+    feeds = {f"x{i}": np.asarray(array) for i, array in enumerate(inputs)}
+    names = [f"y{i}" for i in range(len(shapes))]
+    lines = [*(["output", name, 1] for name in names), _node(op_type, feeds, names, attributes)]
+    shapes = [shape for shape in shapes if shape is not None]
+    lines += [["print", name] for name in names[: len(shapes)]]
+    floats = np.frombuffer(_run(feeds, lines, *host), np.float32)
+    parts = np.split(floats, np.cumsum([np.prod(shape) for shape in shapes])[:-1])
+    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def _node(op_type, inputs, outputs, attributes):
+    pairs = [f"{k} {v.decode() if isinstance(v, bytes) else v}" for k, v in attributes.items()]
+    return ["node", op_type, *(x for part in (inputs, outputs, pairs) for x in (len(part), *part))]
+
+
+def _run(feeds, lines, command, environment):
+    script = b"".join(
+        _line(["tensor", name, element_type(a.dtype), a.ndim, *a.shape, a.nbytes]) + a.tobytes()
+        for name, a in feeds.items()
+    )
+    result = subprocess.run(
+        command,
+        input=script + b"".join(map(_line, lines)),
+        capture_output=True,
+        env=os.environ | {"ASAN_OPTIONS": "detect_leaks=0"} | environment,
+    )
+    assert result.returncode == 0, result.stderr.decode()
+    return result.stdout
 
 
 def _line(words):

@@ -92,6 +92,8 @@ def train_beside(module, model, batch, folder, sizes=(5, 3, 4), lr=0.05, chaotic
     with torch.no_grad():
         expected = module.eval()(*inputs.values())
     assert_near(trainer.predict(inputs), expected, 1e-3)
+    if folder is None:
+        return trainer
     trainer.export(folder / "trained.onnx")
     session = onnxruntime.InferenceSession(
         folder / "trained.onnx", providers=["CPUExecutionProvider"]

@@ -5,6 +5,7 @@ happens only when something waits for it, so a missing wait gives a wrong number
 about the CUDA kernels, ORT's placement of nodes, or speed.
 """
 
+import copy
 import ctypes
 import itertools
 import threading
@@ -17,6 +18,8 @@ import onnxruntime
 
 from ort_optim import kernels
 from ort_optim.devices import cuda, cuda_driver
+from ort_optim.rules import RULES
+from ort_optim.rules.operators import operator_name
 from ort_optim.runtime import selection
 
 PROVIDER = "CUDAExecutionProvider"
@@ -242,7 +245,10 @@ def install(monkeypatch):
     monkeypatch.setattr(onnxruntime, "InferenceSession", open_session)
     monkeypatch.setattr(onnxruntime, "get_available_providers", lambda: [PROVIDER])
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None, raising=False)
-    monkeypatch.setattr(kernels, "load", lambda device: load("cpu"))
+    shared = copy.copy(load("cpu"))  # With only the operators that the CUDA library has too.
+    rules = {operator_name(kind()) for kind in RULES.values()}
+    vars(shared)["operators"] = frozenset({"CheckGradient", "CoalesceGradient", "Gate", *rules})
+    monkeypatch.setattr(kernels, "load", lambda device: load("cpu") if device == "cpu" else shared)
     yield driver
     cuda._require_provider.cache_clear()
     selection._automatic.cache_clear()

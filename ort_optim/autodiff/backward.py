@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -11,7 +11,7 @@ import onnx
 from onnx import helper
 
 from ort_optim import arguments
-from ort_optim.autodiff import losses
+from ort_optim.autodiff import losses, shortcuts
 from ort_optim.autodiff.rows import Pooled, Rows
 from ort_optim.autodiff.sweep import Blocked, Sweep
 from ort_optim.autodiff.tape import Tape, UnknownRank, UnknownRankError
@@ -38,6 +38,7 @@ class Gradients:
         weights: The weights that the nodes read, trained or not.
         statistics: The value after this step of each running statistic that it moves.
         checks: Boolean scalars that are true if the batch is at fault, and what each means.
+        declared: The types of the values that kernels make, for the graph's `value_info`.
     """
 
     loss: Tensor
@@ -47,6 +48,7 @@ class Gradients:
     weights: tuple[onnx.ValueInfoProto, ...]
     statistics: dict[str, Tensor] = field(default_factory=dict)
     checks: tuple[tuple[Tensor, Check], ...] = ()
+    declared: tuple[onnx.ValueInfoProto, ...] = ()
 
 
 def differentiate(
@@ -59,6 +61,7 @@ def differentiate(
     scale: Tensor | None = None,
     random_key: Callable[[], Tensor] | None = None,
     ranks: Mapping[str, int] | None = None,
+    fused: Collection[str] = (),
 ) -> Gradients:
     """Record the forward pass in training mode, the loss and the backward pass.
 
@@ -74,6 +77,7 @@ def differentiate(
         scale: A float32 scalar of `recorder` that multiplies every gradient.
         random_key: Records the int64 scalar that dropout draws from; by default a random one.
         ranks: Those of values for which neither inference nor the file gives one.
+        fused: The operators of ours that the session will have kernels for.
     """
     training, graph = forward.training, forward.training.graph
     output = choose_output(forward, loss, output)
@@ -86,6 +90,10 @@ def differentiate(
     else:
         value, target = _as_scalar(tape, output), None
     tape.follow()
+    swept = tape.forward
+    if shortcuts.LOOKUP in fused:
+        tables = [name for name, array in forward.weights.items() if array.dtype in storage.FLOATS]
+        swept = shortcuts.take_shortcuts(tape, set(tables), training.norms)
 
     # Deriving the seed from the loss orders every gradient after the whole forward pass. It also
     # stops the runtime from simplifying `1 * w` into a gradient that is the weight's own memory.
@@ -93,7 +101,7 @@ def differentiate(
     seed = value * 0 + (1 if scale is None else factor)
     sparse = set(forward.trainable) - forward.roles.dense
     try:
-        gradients = Sweep(tape, tape.forward, forward.trainable, sparse).run([(value.name, seed)])
+        gradients = Sweep(tape, swept, forward.trainable, sparse).run([(value.name, seed)])
     except Blocked as blocked:
         raise _refusal(blocked, forward.trainable) from None
     if not gradients:
@@ -129,6 +137,9 @@ def differentiate(
         tuple(item for item in used if item.name in forward.weights),
         {n: recorder.tensor(names[new], forward.weights[n].dtype) for n, new in statistics.items()},
         tuple((recorder.tensor(names[check.flag], np.bool_), check) for check in checks),
+        tuple(
+            helper.make_value_info(names[v.name], v.type) for v in tape.declared if v.name in names
+        ),
     )
 
 

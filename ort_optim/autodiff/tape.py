@@ -9,9 +9,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
+from onnx import helper
 
+from ort_optim.graph.contract import DOMAIN
 from ort_optim.ir import edges, nodes
-from ort_optim.ir.recorder import Recorder, Tensor
+from ort_optim.ir.recorder import Recorder, Tensor, element_type
 from ort_optim.model import storage
 from ort_optim.model.body import Body, View
 from ort_optim.model.shapes import Dims, Shapes, Size
@@ -53,6 +55,7 @@ class Tape(Body):
         self.recorder.nodes.extend(edges.prune(graph.node, outputs))
         self.forward: list[onnx.NodeProto] = []
         self.readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
+        self.declared: list[onnx.ValueInfoProto] = []  # ORT cannot infer what a kernel makes.
         self._memo: dict[tuple[Any, ...], Tensor] = {}
         self.follow()
 
@@ -92,6 +95,27 @@ class Tape(Body):
         if tensor.dtype == np.float32 or tensor.dtype not in storage.FLOATS:
             return tensor
         return self.once(("float32", name), lambda: tensor.cast(np.float32))
+
+    def declare(self, name: str, like: str) -> None:
+        dims, kind = self.shapes.dims(like), element_type(self.shapes.dtype(like) or np.float32)
+        sizes = dims and [size if isinstance(size, int) else None for size in dims]
+        self.declared.append(helper.make_tensor_value_info(name, kind, sizes))
+
+    def kernel(
+        self,
+        name: str,
+        inputs: Sequence[Tensor],
+        like: Sequence[str],
+        workspace: bool = True,
+        **attributes: Any,
+    ) -> list[Tensor]:
+        """Record one of our kernels, whose results are `like` those float32 values."""
+        models = [*like, ""][: len(like) + workspace]
+        outputs = [self.recorder.fresh(name.lower(), np.float32) for _ in models]
+        for output, model in zip(outputs, models, strict=True):
+            self.declare(output.name, model)
+        self.recorder.node(name, inputs, outputs, domain=DOMAIN, **attributes)
+        return outputs[: len(like)]
 
     def once(self, key: tuple[Any, ...], record: Callable[[], Tensor]) -> Tensor:
         if key not in self._memo:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
-from itertools import groupby
+from dataclasses import asdict, replace
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import onnx
 from numpy.typing import DTypeLike
 from onnx import helper
 
-from ort_optim.graph import checks
+from ort_optim.graph import checks, stacking, whole
 from ort_optim.graph.checks import StepOptions
 from ort_optim.graph.contract import STATUS_BASE, Cause, describe_rate, write_contract
 from ort_optim.graph.functions import Functions
@@ -20,8 +20,10 @@ from ort_optim.graph.groups import Group, Rules, assign_groups
 from ort_optim.graph.params import Param
 from ort_optim.graph.phases import RecordedStep
 from ort_optim.graph.update import WEIGHTS, update
+from ort_optim.graph.whole import Parameter
 from ort_optim.ir import edges
 from ort_optim.ir.recorder import Recorder, Shape, Tensor, element_type, make_model, value_info
+from ort_optim.rules.operators import operator_name
 
 
 def build_graph(
@@ -55,23 +57,14 @@ def optimizer_step(
     groups: Sequence[Group],
     options: StepOptions,
     fused: Collection[str] = (),
+    stack: bool = False,
 ) -> RecordedStep:
     """A step whose gradients are inputs. `params` may leave out members of `groups`."""
     graph = StepGraph(Recorder(), groups, options, fused)
     weights = {name: graph.input(name, param.dtype, param.shape) for name, param in params.items()}
     for name, param in params.items():
         graph.add(name, param, weights[name])
-    return graph.finish()
-
-
-@dataclass(frozen=True)
-class _Parameter:
-    param: Param
-    group: int
-    tensors: dict[str, Tensor]  # The weights, then the state.
-    outputs: dict[str, Tensor]
-    gradient: dict[str, Tensor]
-    gradient_is_input: bool
+    return graph.finish(stack=stack)
 
 
 class StepGraph:
@@ -95,7 +88,7 @@ class StepGraph:
         self._groups, self._options = groups, options
         self._group_of = {name: i for i, group in enumerate(groups) for name in group.names}
         self._functions = Functions(fused)
-        self._parameters: dict[str, _Parameter] = {}
+        self._parameters: dict[str, Parameter] = {}
         self._assignments: list[tuple[Tensor, Tensor, Tensor, Shape]] = []
         self._refusals: list[Tensor] = []
 
@@ -145,14 +138,18 @@ class StepGraph:
         rule = self._groups[group].rule
         if param.needs_seed(rule):
             self.seed()
-        tensors = {WEIGHTS: weights}
-        outputs = {WEIGHTS: self._output(f"{name}.new", param.dtype, param.shape)}
+        in_step = all(map(self._functions.is_fused, (whole.STEP, operator_name(rule))))
+        tensors, outputs = {WEIGHTS: weights}, {}
+        if not in_step:
+            outputs[WEIGHTS] = self._output(f"{name}.new", param.dtype, param.shape)
         for slot in rule.slots():
             stem, shape = f"{name}.{slot.name}", param.slot_shape(slot)
             tensors[slot.name] = self.input(stem, slot.dtype, shape)
-            outputs[slot.name] = self._output(f"{stem}.new", slot.dtype, shape)
-        given = gradient or self._gradient_inputs(name, param)
-        self._parameters[name] = _Parameter(param, group, tensors, outputs, given, not gradient)
+            if not in_step:
+                outputs[slot.name] = self._output(f"{stem}.new", slot.dtype, shape)
+        packed = in_step and whole.is_worth_packing(param)
+        given = gradient or ({} if packed else self._gradient_inputs(name, param))
+        self._parameters[name] = Parameter(param, group, tensors, outputs, given, not gradient)
 
     def _output(self, name: str, dtype: DTypeLike, shape: Shape) -> Tensor:
         tensor = self.recorder.fresh(name, dtype)
@@ -174,15 +171,21 @@ class StepGraph:
             gradient["weights"] = self.input(f"{stem}.weights", np.float32, [entries])
         return gradient
 
-    def finish(self, loss: Tensor | None = None, **contract: Any) -> RecordedStep:
+    def finish(
+        self, loss: Tensor | None = None, stack: bool = False, **contract: Any
+    ) -> RecordedStep:
         """Record the phases that follow the gradients. `contract` adds entries to the metadata.
 
         With a `loss`, no weight is written until that and every gradient are computed, and a
         loss that is not finite refuses the step as if it were one more parameter's gradient.
+        With `stack`, small parameters are joined, which only suits a session without kernels.
         """
         results = self._computed(loss)
         loss_scale = self._scalar(self.scalars, "loss_scale", np.float32(1))
-        reports, gradients = self._check(loss, loss_scale)
+        rules, parameters = [group.rule for group in self._groups], self._parameters
+        stacks = stacking.stacks(list(parameters.values()), rules) if stack else []
+        reports, gradients = self._check(loss, loss_scale, {n for s in stacks for n in s.members})
+        reports += [report for s in stacks for report in s.reports(loss_scale, self._options)]
         results["check"] = [value_info(report, [None]) for report in reports]
         for name, parts in gradients.items():
             if "rows" in parts:
@@ -195,12 +198,29 @@ class StepGraph:
             (rate["learning_rate"], self._scalar(rate, "momentum", np.float32(0)))
             for rate in self._rates
         ]
-        scale = checks.gate(
-            self._functions, self._status, step, loss_scale, rates, reports, self._options
-        )
+        workspaces: list[Tensor] = []
+        if self._functions.is_fused(whole.STEP):
+            packed = loss_scale
+            if names := [name for name, p in self._parameters.items() if not p.gradient]:
+                packed = self.input("gradients", np.float32, [None])
+                contract["packed"] = {"input": packed.name, "parameters": names}
+            scalars = [step, loss_scale, self._scalar(self.scalars, "seed", np.int64(0))]
+            scale, *workspaces = whole.step(
+                self._status, [*scalars, *chain(*rates)], rules,
+                reports, packed, self._parameters, self._options,
+            )  # fmt: skip
+        else:
+            scale = checks.gate(
+                self._functions, self._status, step, loss_scale, rates, reports, self._options
+            )
         status = value_info(self._status, ())
         results["decide"] = [status, value_info(scale, ())]
-        self._apply(rates, scale, gradients)
+        for name, gradient in gradients.items():
+            self._update(name, parameters[name], gradient, rates, scale)
+        for s in stacks:
+            self._update("", s.joined, {"grad": s.joined.gradient["values"]}, rates, scale)
+            s.split()
+        self._assign()
         results["apply"] = self.outputs
         results["gradients"] += self.readings
 
@@ -209,6 +229,7 @@ class StepGraph:
             helper.make_tensor_value_info(value.name, value.type.tensor_type.elem_type, None)
             for value in (*results["check"], results["decide"][1])
         ]
+        between += [value_info(workspace, None) for workspace in workspaces]
         outputs = [*self.readings, *self.outputs, status]
         body = edges.prune(self.recorder.nodes, [value.name for value in outputs])
         graph = helper.make_graph(body, "step", self.inputs, outputs, value_info=between)
@@ -226,9 +247,9 @@ class StepGraph:
         for p in self._parameters.values():
             shape = p.param.shape
             for role, tensor in p.gradient.items():
-                whole = role == "values" and p.param.gradient in ("dense", "rows")
+                full = role == "values" and p.param.gradient in ("dense", "rows")
                 rest = shape[1:] if role == "values" else ()
-                value = value_info(tensor, shape if whole else [None, *rest])
+                value = value_info(tensor, shape if full else [None, *rest])
                 gradients.append(value)
                 if role == "indices" and tensor.name not in learned:
                     lookup.append(value)
@@ -236,26 +257,29 @@ class StepGraph:
         gradients += [value_info(flag, ()) for flag in self._refusals]
         return {"lookup": lookup, "gradients": gradients}
 
-    def _apply(
+    def _update(
         self,
+        name: str,
+        p: Parameter,
+        gradient: Mapping[str, Tensor],
         rates: Sequence[tuple[Tensor, Tensor]],
         scale: Tensor,
-        gradients: Mapping[str, Mapping[str, Tensor]],
     ) -> None:
-        for name, p in self._parameters.items():
-            scalars = {
-                "status": self._status,
-                "learning_rate": rates[p.group][0],
-                "momentum": rates[p.group][1],
-                "step": self.scalars["step"],
-                "scale": scale,
-                "seed": self._scalar(self.scalars, "seed", np.int64(0)),
-            }
-            rule, outputs = self._groups[p.group].rule, list(p.outputs.values())
-            update(
-                self._functions, name, p.param, rule, self._options,
-                scalars, p.tensors, gradients[name], outputs,
-            )  # fmt: skip
+        scalars = {
+            "status": self._status,
+            "learning_rate": rates[p.group][0],
+            "momentum": rates[p.group][1],
+            "step": self.scalars["step"],
+            "scale": scale,
+            "seed": self._scalar(self.scalars, "seed", np.int64(0)),
+        }
+        rule, outputs = self._groups[p.group].rule, list(p.outputs.values())
+        update(
+            self._functions, name, p.param, rule, self._options,
+            scalars, p.tensors, gradient, outputs,
+        )  # fmt: skip
+
+    def _assign(self) -> None:
         for old, new, output, _ in self._assignments:
             choice = [self._status.equals(0), new, old.cast(np.float32)]
             if old.dtype == np.float32:
@@ -265,16 +289,22 @@ class StepGraph:
                 self.recorder.node("Cast", [chosen], [output], to=element_type(old.dtype))
 
     def _check(
-        self, loss: Tensor | None, loss_scale: Tensor
+        self, loss: Tensor | None, loss_scale: Tensor, stacked: Collection[int]
     ) -> tuple[list[Tensor], dict[str, dict[str, Tensor]]]:
         """The reports, and each parameter's gradient as its update takes it."""
         functions, options = self._functions, self._options
         numbers = {name: number for number, name in enumerate(self._parameters)}
         reports, gradients = [], {}
-        for dense, items in groupby(
-            self._parameters.items(), lambda item: item[1].param.gradient == "dense"
+        for (apart, dense), items in groupby(
+            self._parameters.items(),
+            lambda item: (
+                item[1].outputs and numbers[item[0]] not in stacked,
+                item[1].param.gradient == "dense",
+            ),
         ):
             run = dict(items)
+            if not apart:
+                continue
             if not dense:
                 for name, p in run.items():
                     report, gradients[name] = checks.coalesce_gradient(
@@ -294,7 +324,8 @@ class StepGraph:
                 reports += checks.check_gradients(
                     functions, numbers[next(iter(run))], pairs, loss_scale, options
                 )
-        for name, p in self._parameters.items():
+        for name in gradients:
+            p = self._parameters[name]
             slots = self._groups[p.group].rule.slots()
             others = [(p.tensors[slot.name], slot.per_row) for slot in slots]
             if p.param.gradient == "dense":
@@ -334,11 +365,11 @@ class StepGraph:
             "parameters": [self._describe(name, p) for name, p in self._parameters.items()],
         }
 
-    def _describe(self, name: str, p: _Parameter) -> dict[str, Any]:
+    def _describe(self, name: str, p: Parameter) -> dict[str, Any]:
         def tensor(role: str, shape: Shape) -> dict[str, Any]:
             return {
                 "input": p.tensors[role].name,
-                "output": p.outputs[role].name,
+                "output": p.outputs[role].name if p.outputs else None,
                 "shape": list(shape),
                 "dtype": p.tensors[role].dtype.name,
             }

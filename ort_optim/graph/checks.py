@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +18,8 @@ from ort_optim.graph.contract import STATUS_BASE, Cause
 from ort_optim.graph.functions import Functions
 from ort_optim.graph.params import Param
 from ort_optim.ir.recorder import Tensor, exactly
+
+GRADIENT_ROLES = ("values", "indices", "offsets", "weights")  # In the order of the kernels' inputs.
 
 
 @dataclass(frozen=True)
@@ -95,14 +98,7 @@ def coalesce_gradient(
     inputs |= {role: grad[role] for role in ("values", "indices", "offsets") if role in grad}
     if param.weighted:
         inputs["index_weights"] = grad["weights"]
-    attributes = {
-        **_report_attributes(options),
-        "gradient": param.gradient,
-        "pooling": param.pooling,
-        "weighted": param.weighted,
-        "padded": param.padding_idx is not None,
-        "padding_idx": param.padding_idx or 0,
-    }
+    attributes = {**_report_attributes(options), **indexed_attributes(param)}
     recorder = weights.recorder
     report = recorder.fresh("report", np.float32)
     types = {"grad": np.float32, "rows": np.int64, "count": np.int64}
@@ -118,6 +114,16 @@ def coalesce_gradient(
         linked={"parameter": number},
     )
     return report, summed
+
+
+def indexed_attributes(param: Param) -> dict[str, Any]:
+    return {
+        "gradient": param.gradient,
+        "pooling": param.pooling,
+        "weighted": param.weighted,
+        "padded": param.padding_idx is not None,
+        "padding_idx": param.padding_idx or 0,
+    }
 
 
 def check_shapes(name: str, weights: Tensor, others: Sequence[tuple[Tensor, bool]]) -> Tensor:

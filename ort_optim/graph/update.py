@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import zlib
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -42,12 +43,8 @@ def update(
     the state; `gradient` is grad and, unless that is dense, rows and count. `outputs` are the new
     weights and state.
     """
-    attributes = {
-        **operator_attributes(rule),
-        "sparse": param.gradient != "dense",
-        "scaled": options.loss_scale or options.norm,
-        "clip_value": options.clip_value or 0.0,
-    }
+    attributes = {**operator_attributes(rule), "sparse": param.gradient != "dense"}
+    attributes |= rule_attributes(rule, options)
 
     def body(formal: Mapping[str, Tensor]) -> Sequence[Tensor]:
         old = [formal[_role(slot)] for slot in tensors]
@@ -64,8 +61,18 @@ def update(
         attributes,
         body,
         variant=(id(rule), len(param.shape)),
-        linked={"salt": zlib.crc32(name.encode())},
+        linked={"salt": salt(name)},
     )
+
+
+def rule_attributes(rule: Rule, options: StepOptions) -> dict[str, Any]:
+    scaled, limit = options.loss_scale or options.norm, options.clip_value or 0.0
+    return {**operator_attributes(rule), "scaled": scaled, "clip_value": limit}
+
+
+def salt(name: str) -> int:
+    """What keeps one parameter's random rounding apart from another's."""
+    return zlib.crc32(name.encode())
 
 
 def _role(slot: str) -> str:

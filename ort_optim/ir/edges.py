@@ -6,8 +6,12 @@ from collections.abc import Container, Iterable, Sequence
 
 import onnx
 
+_WITH_GRAPHS = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    if not node.domain and node.op_type not in _WITH_GRAPHS:  # Reading attributes is slow.
+        return []
     return [item.g for item in node.attribute if item.type == onnx.AttributeProto.GRAPH]
 
 
@@ -19,7 +23,7 @@ def defined(graph: onnx.GraphProto) -> list[str]:
 
 def reads(node: onnx.NodeProto) -> list[str]:
     """The node's inputs, then whatever its subgraphs capture from outside."""
-    names = [name for name in node.input if name]
+    names = list(filter(None, node.input))
     for graph in subgraphs(node):
         local = set(defined(graph))
         used = [name for inner in graph.node for name in reads(inner)]

@@ -42,6 +42,17 @@ class Bag:
     bag_of_index: str
 
 
+@dataclass(frozen=True)
+class Norm:
+    """A normalization by batch statistics. Its `inputs` are x, the scale and the bias."""
+
+    inputs: Sequence[str]
+    y: str
+    mean: str
+    variance: str
+    epsilon: float
+
+
 class Body:
     """`padding` holds the row that gets no gradient, by the output of the `Gather` or the bag."""
 
@@ -50,6 +61,7 @@ class Body:
         self.writers: dict[str, onnx.NodeProto] = {}
         self.padding: dict[str, int] = {}
         self.bags: dict[str, Bag] = {}
+        self.norms: list[Norm] = []
         self.checks: list[Check] = []
         self.parameters: Collection[str] = ()
         self.masks: Collection[str] = ()  # Constants that are too large to be nodes.

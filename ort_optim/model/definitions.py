@@ -151,6 +151,20 @@ def _einsum(node: View) -> Tensor | None:
     return node.op("Einsum", *operands, equation=f"{','.join(kept)}->{result}")
 
 
+@_defines("Conv")
+def _convolution(node: View) -> Tensor | None:
+    """Spell out the automatic padding on which runtimes disagree."""
+    options, kernel = node.attributes, (node.known_dims(1) or ())[2:]
+    sizes = [size for size in kernel if isinstance(size, int)]
+    if not sizes or len(sizes) < len(kernel) or not (w := Window(options, sizes)).may_skip_a_start:
+        return None
+    given = node.x.op("Shape", start=2)
+    excess = (w.covered((given + (w.strides - 1)) // w.strides) - given).op("Max", 0)
+    start = w.automatic_start(excess)
+    padded = node.x.op("Pad", node.op("Concat", [0, 0], start, [0, 0], excess - start, axis=0))
+    return padded.op("Conv", *node.inputs[1:], **options | {"auto_pad": "VALID"})
+
+
 @_defines("MaxPool", "AveragePool", "LpPool")
 def _pool(node: View) -> Tensor | None:
     """Say `ceil_mode` as padding. ONNX infers a last window that starts past the input's end."""

@@ -10,7 +10,7 @@ from onnx import helper
 
 from ort_optim.ir import edges, nodes
 from ort_optim.ir.recorder import Tensor, size_of
-from ort_optim.model.body import Body, Check, View
+from ort_optim.model.body import Body, Check, Norm, View
 
 
 def normalizations(body: Iterable[onnx.NodeProto]) -> list[onnx.NodeProto]:
@@ -77,6 +77,7 @@ def use_batch_statistics(
         scale, bias = (node.input(i).cast(np.float32).op("Reshape", [-1, 1]) for i in (1, 2))
         y = centered * (scale / (variance + epsilon).sqrt()) + bias
         y = y.op("Reshape", x.op("Shape")).cast(node.x.dtype)
+        body.norms.append(Norm(node.proto.input[:3], y.name, mean.name, variance.name, epsilon))
 
         if unbiased:
             count = (size_of(x.op("Shape")) // size_of(mean.op("Shape"))).cast(np.float32)

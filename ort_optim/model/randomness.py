@@ -69,7 +69,8 @@ def seed_random_operators(body: Body, key: str, attention: set[str]) -> None:
         if mode is None:
             rate = rate * node.input(2).cast(np.float32)
         keep = draws.coarse(node.x.op("Shape")) >= rate
-        factor = keep.cast(np.float32) * (1 / (1 - rate).op("Max", 1e-30))
+        # ORT 1.19 crashes as it fuses a product with `1 / constant`.
+        factor = keep.cast(np.float32) * (1 - rate).op("Max", 1e-30).op("Reciprocal")
         return [
             (node.x * factor.cast(node.x.dtype)).op("Reshape", node.x.op("Shape"), allowzero=1),
             keep,

@@ -14,7 +14,7 @@ from ort_optim.ir import edges, nodes
 from ort_optim.ir.recorder import IR_VERSION, OPSET, make_model
 from ort_optim.model import bags, lookups, modes, notes, randomness, stability, storage, writing
 from ort_optim.model.attention import guard_attention
-from ort_optim.model.body import Bag, Body, Check
+from ort_optim.model.body import Bag, Body, Check, Norm
 from ort_optim.model.lowering import lower, opset_of
 from ort_optim.model.parameters import is_mask
 from ort_optim.model.roles import Choices, Roles, decide
@@ -34,6 +34,7 @@ class Training:
         statistics: For each running statistic that a step moves, its new value and its layers.
         padding: The row that gets no gradient, by the output of the lookup.
         bags: The sums over bags of rows, by their outputs.
+        norms: The normalizations by batch statistics.
     """
 
     graph: onnx.GraphProto
@@ -41,6 +42,7 @@ class Training:
     statistics: Mapping[str, tuple[str, frozenset[str]]]
     padding: Mapping[str, int]
     bags: Mapping[str, Bag]
+    norms: Sequence[Norm]
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +142,7 @@ def recover(
     trained = _model(
         skeleton, body, body.pruned([*outputs, *(new for new, _ in statistics.values())]), inputs
     )
-    training = Training(trained.graph, key, statistics, body.padding, body.bags)
+    training = Training(trained.graph, key, statistics, body.padding, body.bags, body.norms)
 
     if rewritten:
         _adopt(skeleton, evaluation, stored)

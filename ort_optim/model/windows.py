@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from ort_optim.ir.recorder import Tensor
+
 
 class Window:
     """Each array has an entry for each spatial axis; `pads` has the starts, then the ends."""
@@ -21,6 +23,20 @@ class Window:
         pads = attributes.get("pads") if self.auto_pad == "NOTSET" else None
         self.pads = np.array(pads or [0] * 2 * self.rank, np.int64)
         self.extent = (self.kernel - 1) * self.dilations + 1
+
+    @property
+    def may_skip_a_start(self) -> bool:
+        """Automatic padding can come out below -1, which some runtimes take as a later start."""
+        return self.auto_pad.startswith("SAME") and bool((self.strides > self.extent + 1).any())
+
+    def covered(self, positions: Tensor) -> Tensor:
+        """The extent of that many windows."""
+        return (positions - 1) * self.strides + self.extent
+
+    def automatic_start(self, excess: Tensor) -> Tensor:
+        """The share of the automatic padding at the start of each axis."""
+        excess = excess.op("Max", 0)
+        return excess // 2 if self.auto_pad == "SAME_UPPER" else excess - excess // 2
 
     @property
     def steps(self) -> dict[str, list[int]]:

@@ -72,11 +72,11 @@ class Program:
         unless it comes twice in a row, as a buffer that the caller fills again and again does.
         """
         feeds = self._feeds
-        for key, value in values.items():
-            feed = feeds[names[key]]
+        for key, name in names.items():
+            feed, value = feeds[name], values[key]
             # While there is a weak reference to an array, NumPy will not move its data.
             if not (feed.last() is value and feed.direct and feed.shape == value.shape):
-                self._place(names[key], feed, value)
+                self._place(name, feed, value)
 
     def _place(
         self, name: str, feed: _Feed, value: np.ndarray | Buffer, copy: bool = False

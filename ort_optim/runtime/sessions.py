@@ -40,6 +40,7 @@ class Sessions:
     ) -> None:
         self.device, self.library, self._trace = device, library, trace
         self.fused = frozenset() if library is None else library.operators
+        self.stack = library is None and device.kind == "cpu"  # See graph/stacking.py.
         self.threads = (
             None if threads is None else arguments.integer("threads", threads, at_least=1)
         )

@@ -5,16 +5,17 @@ from __future__ import annotations
 import logging
 import math
 import threading
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
 
 from ort_optim.devices.buffers import Buffer
 from ort_optim.graph.checks import StepOptions
 from ort_optim.graph.contract import STATUS_BASE, Cause, read_contract
 from ort_optim.runtime import faults
-from ort_optim.runtime.gradients import IndexedGradient
+from ort_optim.runtime.gradients import FLOAT32, IndexedGradient
 from ort_optim.runtime.program import Program
 from ort_optim.runtime.sessions import Sessions
 from ort_optim.runtime.store import Store
@@ -37,12 +38,23 @@ class BoundStep:
         self.options, self.contract = options, contract
         self._store, self._session, self._capture, self._frozen = store, session, capture, frozen
         self._thread = threading.local()
-        # By parameter, then by role; and by parameter, for the role "values".
+        # By parameter, then by role.
         self.gradient_inputs = {p["name"]: p["gradient"]["inputs"] for p in contract["parameters"]}
-        self.value_inputs = {
-            name: roles["values"] for name, roles in self.gradient_inputs.items() if roles
+        self._dense_inputs = {
+            name: roles["values"] for name, roles in self.gradient_inputs.items() if len(roles) == 1
         }
+        if packed := contract.get("packed", {}).get("parameters", ()):
+            size = sum(math.prod(store.shapes[name]) for name in packed)
+            self._pack = store.device.zeros((size,), FLOAT32)
+        self._packed: Sequence[str] = packed
         self.bind()
+
+    def feed(self, dense: Mapping[str, Any], indexed: Mapping[str, IndexedGradient]) -> None:
+        if self._packed:
+            np.concatenate([dense[name] for name in self._packed], None, self._pack.read())
+        self.program.feed(self._dense_inputs, dense)
+        for name, gradient in indexed.items():
+            self.program.feed(self.gradient_inputs[name], gradient.arrays)
 
     def bind(self) -> None:
         """Bind the store's tensors where they now lie."""
@@ -60,7 +72,10 @@ class BoundStep:
             pairs += [(entry["state"][k], b) for k, b in tensors.state[entry["name"]].items()]
             for names, buffer in pairs:
                 program.bind_input(names["input"], buffer)
-                program.bind_output(names["output"], buffer)
+                if names["output"]:
+                    program.bind_output(names["output"], buffer)
+        if self._packed:
+            program.bind_input(contract["packed"]["input"], self._pack)
         if training := contract.get("training"):
             program.bind_output(training["loss"], scalars["loss"])
             for name in training["frozen"]:

@@ -58,9 +58,7 @@ def apply_gradients(store: Store, sessions: Sessions, grads: Mapping[str, Any]) 
             capture = sessions.capture
             key = key, frozenset([(name, g.signature(capture)) for name, g in indexed.items()])
         bound = current_step(store, sessions, key) or _open(store, sessions, key, dense, indexed)
-        bound.program.feed(bound.value_inputs, dense)
-        for name, gradient in indexed.items():
-            bound.program.feed(bound.gradient_inputs[name], gradient.arrays)
+        bound.feed(dense, indexed)
         return bound.run(indexed)[0]
 
 
@@ -85,7 +83,9 @@ def _open(
         store,
         sessions,
         key,
-        lambda options: optimizer_step(params, store.groups, options, sessions.fused).model,
+        lambda options: (
+            optimizer_step(params, store.groups, options, sessions.fused, sessions.stack).model
+        ),
         pool=_needs_pool(store, sessions, params),
     )
 

@@ -42,6 +42,7 @@ class Objective:
         recorder: Recorder,
         scale: Tensor | None = None,
         random_key: Callable[[], Tensor] | None = None,
+        fused: Collection[str] = (),
     ) -> Gradients:
         return differentiate(
             self.forward,
@@ -52,6 +53,7 @@ class Objective:
             scale=scale,
             random_key=random_key,
             ranks=self.ranks,
+            fused=fused,
         )
 
     @cached_property
@@ -60,7 +62,11 @@ class Objective:
         return self.record(Recorder())
 
     def step_graph(
-        self, groups: Sequence[Group], options: StepOptions, fused: Collection[str] = ()
+        self,
+        groups: Sequence[Group],
+        options: StepOptions,
+        fused: Collection[str] = (),
+        stack: bool = False,
     ) -> RecordedStep:
         recorder = Recorder(value.name for value in self.forward.model.graph.input)
         graph, weights = StepGraph(recorder, groups, options, fused), self.forward.weights
@@ -69,6 +75,7 @@ class Objective:
             recorder,
             graph.scalars.get("loss_scale"),
             lambda: step_key(graph.seed(), graph.scalars["step"]),
+            fused,
         )
         recorder.node("Identity", [result.loss], [loss])
         graph.inputs += [*result.inputs, *filter(None, [result.target]), *result.weights]
@@ -98,7 +105,8 @@ class Objective:
             recorder.node("Max", numbers, [notice])
             graph.readings.append(value_info(notice, ()))
             training["notice"] = {"output": notice.name, "messages": [text for _, text in notices]}
-        step = graph.finish(loss, training=training)
+        step = graph.finish(loss, stack, training=training)
+        step.model.graph.value_info.extend(result.declared)
         _match_opsets(step.model, self.forward.model)
         return step
 

@@ -75,7 +75,7 @@ def lines(
         members = {name: tensor for name, tensor in tensors.items() if tensor["role"] == role}
         rows = []
         for name, tensor in members.items():
-            tied = role != "constant" and tensor["readers"] > 1
+            tied = role not in ("constant", "statistic") and tensor["readers"] > 1
             note = tensor["note"] + (f"; tied, with {tensor['readers']} readers" if tied else "")
             row = [name, tensor["dtype"], shape_text(tensor["shape"]), size_text(tensor["bytes"])]
             # Axes and sizes are no candidates for training, and a model has many.

@@ -115,7 +115,7 @@ class Trainer(Controls):
             node.name: node.input[0]
             for node in (*forward.model.graph.node, *forward.training.graph.node)
             if node.op_type.startswith("Gather") and node.input[0] in forward.weights
-        }
+        } | {f"the bags of {bag.table}": bag.table for bag in forward.training.bags.values()}
         self._outputs = [value.name for value in forward.model.graph.output]
         others = [name for name in self._outputs if name != loss]
         self._prediction = self._plans.output if loss in LOSSES else (others or self._outputs)[0]
@@ -187,7 +187,7 @@ class Trainer(Controls):
     def _open_step(self, key: Hashable, plan: Plan) -> BoundStep:
         def build(options: StepOptions) -> onnx.ModelProto:
             groups, fused = self._store.groups, self._sessions.fused
-            return plan.objective.step_graph(groups, options, fused).model
+            return plan.objective.step_graph(groups, options, fused, self._sessions.stack).model
 
         return open_step(self._store, self._sessions, key, build, pool=True, frozen=self._fixed)
 

@@ -5,6 +5,7 @@ import onnx
 import onnxruntime
 from onnx import helper, numpy_helper
 
+from ort_optim import library_path
 from ort_optim.autodiff import Rows, conform_target, differentiate, prepare
 from ort_optim.recorder import Recorder, make_model, value_info
 
@@ -26,6 +27,10 @@ def session(model, threads=1):
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4
+    if isinstance(model, onnx.ModelProto) and any(
+        n.domain == "ort_optim" for n in model.graph.node
+    ):
+        options.register_custom_ops_library(str(library_path()))
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
     return onnxruntime.InferenceSession(source, options, providers=["CPUExecutionProvider"])
 
@@ -46,6 +51,9 @@ class Step:
         outputs = list(map(value_info, recorder.own(tensors), shapes))
         inputs = [*recorded.inputs, *recorded.weights, *filter(None, [recorded.target])]
         self.model = make_model(helper.make_graph(recorder.nodes, "step", inputs, outputs))
+        self.model.graph.value_info.extend(
+            v for v in recorded.declared if v.name not in {o.name for o in outputs}
+        )
         self.model.ir_version = self.forward.model.ir_version
         self.model.opset_import[0].version = self.forward.model.opset_import[0].version
         onnx.checker.check_model(self.model)

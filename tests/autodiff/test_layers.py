@@ -9,6 +9,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from onnx import helper, numpy_helper
 
+from ort_optim import kernels
 from ort_optim.autodiff.tape import Tape
 
 seeds = given(st.integers(0, 2**32))
@@ -34,6 +35,7 @@ def compare(op_type, inputs, random, step=0.5, opset=18, outputs=1, fixed=(), **
     weights = [n for i, n in enumerate(names) if n and inputs[i].dtype == "f" and i not in fixed]
     results = [f"y{i}" for i in range(outputs)]
     node = helper.make_node(op_type, names, results, domain=domain, **attributes)
+    node.output.extend(["lengths"] * op_type.startswith("Embed"))
 
     def model(nodes, given, wanted, stored):
         graph = helper.make_graph(
@@ -50,7 +52,10 @@ def compare(op_type, inputs, random, step=0.5, opset=18, outputs=1, fixed=(), **
         values = plain.run(None, {name: arrays[name] for name in weights})
     except Exception:  # ORT refuses some of what is drawn.
         assume(False)
-    if op_type == "ConvTranspose":  # ORT may infer another shape than it makes, and then refuses.
+    if op_type == "ConvTranspose" or (
+        attributes.get("ceil_mode") and max(attributes["dilations"]) > 1
+    ):
+        # ORT may infer another shape than it makes, and then refuses.
         given = [helper.make_tensor_value_info(n, 1, arrays[n].shape) for n in weights]
         [inferred] = session(model([node], given, results, constants)).get_outputs()
         assume(tuple(inferred.shape) == values[0].shape)
@@ -76,9 +81,8 @@ def compare(op_type, inputs, random, step=0.5, opset=18, outputs=1, fixed=(), **
     ]
     stored = constants | {f"{name}_w": arrays[name] for name in weights}
     frozen = [name for name, array in constants.items() if array.dtype == "f"]
-    ours = Step(
-        model(nodes, declared, ["loss"], stored), "loss", frozen, [f"{n}_w" for n in weights]
-    )
+    whole = model(nodes, declared, ["loss"], stored), "loss", frozen, [f"{n}_w" for n in weights]
+    ours = Step(*whole)
 
     shapes = Tape(ours.forward.model.graph, results, 21).shapes
     for name, y in zip(results, values, strict=True):
@@ -89,6 +93,11 @@ def compare(op_type, inputs, random, step=0.5, opset=18, outputs=1, fixed=(), **
     value, gradients = ours(feeds)
     scale = sum(np.abs(y * g).sum() for y, g in zip(values, upstream.values(), strict=True)) + 1
     assert value == pytest.approx(loss({}), abs=1e-5 * float(scale))
+    if op_type.startswith("Conv"):
+        fast, others = Step(*whole, fused=kernels.load("cpu").operators)(feeds)
+        assert fast == pytest.approx(value, abs=1e-5 * float(scale))
+        for name, gradient in gradients.items():
+            assert_close(others[name], gradient)
     for name in weights:
         along = floats(random, *arrays[name].shape)
         slopes = [
@@ -129,6 +138,8 @@ def test_convolutions(seed):
             "pads": None,
             "output_shape": (full - random.integers(0, 4, len(sizes))).tolist(),
         }
+    if onnxruntime.__version__ == "1.19.2" and "SAME" in options.get("auto_pad", ""):
+        assume(max(np.subtract(options["strides"], kernel)) < 2)  # It would skip the first inputs.
     inputs = [floats(random, 2, groups * each, *sizes), floats(random, *shape, *kernel)]
     inputs += [floats(random, groups * out)] * random.integers(2)
     compare(op_type, inputs, random, group=int(groups), **options)
@@ -147,7 +158,8 @@ def test_pools(seed):
         options["ceil_mode"] = int(random.integers(2))
     assume(min(np.subtract(options["kernel_shape"], options["strides"])) >= 0 or "pads" in options)
     step = {"MaxPool": 1e-3, "AveragePool": 0.5, "LpPool": 1e-2}[op_type]
-    compare(op_type, [floats(random, 2, 2, *sizes)], random, step, 19, **options)
+    x = np.float32(random.permutation(4 * sizes.prod()) / 100 - 1.005)  # No near ties.
+    compare(op_type, [x.reshape(2, 2, *sizes)], random, step, 19, **options)
 
 
 @many

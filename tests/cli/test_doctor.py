@@ -56,7 +56,7 @@ def test_a_missing_gpu_is_a_fault(capsys):
 
 def test_data_nodes_on_the_cpu_are_seen():
     assert {"TopK", "ScatterND"} <= data_nodes_on_cpu(oo.Adagrad(), "cpu", "portable")
-    assert {"CoalesceGradient", "Adagrad"} <= data_nodes_on_cpu(oo.Adagrad(), "cpu", "fused")
+    assert {"Step"} <= data_nodes_on_cpu(oo.Adagrad(), "cpu", "fused")
 
 
 def test_the_check_before_fused_cuda_kernels_are_trusted(monkeypatch):

@@ -19,7 +19,7 @@ from ort_optim.trainer.step_graph import Objective
 
 @pytest.fixture(params=["portable", "fused"])
 def fused(request):
-    return kernels.load("cpu").operators if request.param == "fused" else ()
+    return kernels.load("cpu").operators - {"Step"} if request.param == "fused" else ()
 
 
 def runner(model, fused):

@@ -15,19 +15,27 @@ from reference import Reference, summed_rows
 
 import ort_optim as oo
 from ort_optim import kernels
+from ort_optim.graph.build import optimizer_step
+from ort_optim.graph.checks import StepOptions
+from ort_optim.graph.groups import assign_groups
 
 pytestmark = pytest.mark.toolchain
 
-TARGETS = ["baseline", "avx2", "avx512", "neon", "cpu-sanitized", "cuda-stand-in", "gpu"]
+TARGETS = [*native_hosts.CPUS, "cuda-stand-in", "gpu", *(f"{c}+Step" for c in native_hosts.CPUS)]
 
 
 @pytest.fixture(scope="module", params=TARGETS)
 def host(request, tmp_path_factory):
-    """Makes a `Driver` for a graph on these kernels."""
-    command = native_hosts.command_for(request.param, tmp_path_factory.mktemp(request.param))
+    """Makes a `Driver` for a graph on these kernels: an exported one, or the runtime's own."""
+    target, _, whole = request.param.partition("+")
+    command = native_hosts.command_for(target, tmp_path_factory)
 
     def start(params, rules, weights, **options):
         model = oo.build_graph(params, rules, **options)
+        if whole:
+            groups = assign_groups({name: param.shape for name, param in params.items()}, rules)
+            fused = kernels.load("cpu").operators
+            model = optimizer_step(params, groups, StepOptions(**options), fused).model
         return Driver(model, weights, native_hosts.runner(model, *command))
 
     return start
@@ -57,7 +65,7 @@ def test_rules(host, rule):
 
 @pytest.mark.parametrize("kind", list(KINDS)[1:])
 def test_odd_widths_and_an_empty_batch(host, kind):
-    specs = {f"w{width}": (kind, (11, width)) for width in (1, 3, 12, 67, 164)}
+    specs = {f"w{width}": (kind, (11, width)) for width in (1, 3, 12, 16, 32, 64, 67, 164)}
     compare(host, RULES["rowwise"], specs, [70, 0])
 
 

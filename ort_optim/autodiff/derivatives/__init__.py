@@ -4,6 +4,7 @@ from ort_optim.autodiff.derivatives import (  # noqa: F401 - Importing a family 
     activations,
     arithmetic,
     control,
+    fused,
     indexing,
     layout,
     normalization,

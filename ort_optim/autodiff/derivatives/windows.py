@@ -22,21 +22,17 @@ def _spatial(x: Tensor) -> Tensor:
     return x.op("Shape", start=2)
 
 
-def _covered(window: Window, positions: Tensor) -> Tensor:
-    """The extent of that many windows."""
-    return (positions - 1) * window.strides + window.extent
-
-
 def _start(window: Window, excess: Tensor, automatic: bool) -> Tensor:
     """The padding at the start of each axis; an `automatic` one is its share of `excess`."""
     if not automatic:
         return excess.recorder.constant(window.pads[: window.rank])
-    excess = excess.op("Max", 0)
-    return excess // 2 if window.auto_pad == "SAME_UPPER" else excess - excess // 2
+    return window.automatic_start(excess)
 
 
 def _padding(node: Node, window: Window, g: Tensor) -> Tensor:
-    excess = _covered(window, _spatial(g)) - node.shape().op("Slice", [2], [2**62])
+    if window.may_skip_a_start:
+        raise Unsupported("runtimes disagree on where its windows start; give it explicit pads")
+    excess = window.covered(_spatial(g)) - node.shape().op("Slice", [2], [2**62])
     return _start(window, excess, window.auto_pad.startswith("SAME"))
 
 
@@ -75,17 +71,17 @@ def convolution(node: Node, g: Tensor) -> list[Tensor]:
     start = _padding(node, window, g)
     spread = g.op("ConvTranspose", node.input(1), group=groups, **window.steps)
     dx = _placed(spread, 0 - start, node.shape().op("Slice", [2], [2**62]))
-    padded = _placed(node.x, start, _covered(window, _spatial(g)))
+    padded = _placed(node.x, start, window.covered(_spatial(g)))
     return [dx, _kernel_gradient(padded, g, window, groups), _bias_gradient(g, window)]
 
 
 @derivative("ConvTranspose")
 def transposed_convolution(node: Node, g: Tensor) -> list[Tensor]:
     window, groups = _window(node), node.attributes.get("group", 1)
-    covered = _covered(window, _spatial(node.x))
-    excess = covered + (node.attributes.get("output_padding") or [0]) - _spatial(g)
+    extent = window.covered(_spatial(node.x))
+    excess = extent + (node.attributes.get("output_padding") or [0]) - _spatial(g)
     automatic = window.auto_pad.startswith("SAME") or "output_shape" in node.attributes
-    padded = _placed(g, _start(window, excess, automatic), covered)
+    padded = _placed(g, _start(window, excess, automatic), extent)
     dx = padded.op("Conv", node.input(1), group=groups, **window.steps)
     return [dx, _kernel_gradient(padded, node.x, window, groups), _bias_gradient(g, window)]
 
@@ -104,7 +100,7 @@ def average_pool(node: Node, g: Tensor) -> Tensor:
     window = _window(node)
     sizes = node.op("Concat", [1, 1], node.shape().op("Slice", [2], [2**62]), axis=0)
     ones, kernel = filled(sizes, 1.0), np.ones([1, 1, *window.kernel], np.float32)
-    padded = _placed(ones, _padding(node, window, g), _covered(window, _spatial(g)))
+    padded = _placed(ones, _padding(node, window, g), window.covered(_spatial(g)))
     held = padded.op("Conv", kernel, **window.steps).op("Max", 1.0)
     return _spread(node, window, g * (node.again(ones) / held))
 

@@ -19,12 +19,7 @@ constexpr int64_t kMostThreads = 1024;
 
 using Factory = std::function<Operator*(const Attributes&)>;
 
-template <class Chosen>
-Operator* make(const Attributes& attributes) {
-  return new Chosen(attributes);
-}
-
-// Calls `visit(name, factory)` for each operator.
+// Calls `visit(name, factory)` for each operator that stored graphs may call.
 template <class Visit>
 void each_operator(Visit visit) {
   visit("CheckGradient", make<CheckGradient>);
@@ -110,6 +105,9 @@ ort::Domain* create_domain(const ort::Api& api) {
       check(api, api.CustomOpDomain_Add(domain, &registrations.back()));
     }
   });
+  for (const NamedOperator* own = backend::own_operators(); own->name; ++own) {
+    check(api, api.CustomOpDomain_Add(domain, &registrations.emplace_back(own->name, own->make)));
+  }
   return domain;
 }
 
@@ -127,6 +125,9 @@ ORT_OPTIM_EXPORT const char* ort_optim_operators() {
   static const std::string names = [] {
     std::string text;
     ort_optim::each_operator([&](const char* name, const auto&) { (text += name) += ' '; });
+    for (auto* own = ort_optim::backend::own_operators(); own->name; ++own) {
+      (text += own->name) += ' ';
+    }
     return text;
   }();
   return names.c_str();

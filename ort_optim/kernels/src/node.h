@@ -24,14 +24,25 @@ class Attributes {
  public:
   Attributes(const ort::Api& api, const ort::KernelInfo* info) : api_(api), info_(info) {}
 
+  // Those of one of several like parts, which are named as "group2.eps" is.
+  Attributes part(const char* kind, int64_t number) const {
+    Attributes part = *this;
+    part.prefix_ = kind + std::to_string(number) + '.';
+    return part;
+  }
+
   float number(const char* name, float otherwise) const {
     float value;
-    return found(name, api_.KernelInfoGetAttribute_float(info_, name, &value)) ? value : otherwise;
+    const bool given =
+        found(name, api_.KernelInfoGetAttribute_float(info_, (prefix_ + name).c_str(), &value));
+    return given ? value : otherwise;
   }
 
   int64_t integer(const char* name, int64_t otherwise, int64_t at_least = INT64_MIN) const {
     int64_t value;
-    if (!found(name, api_.KernelInfoGetAttribute_int64(info_, name, &value))) value = otherwise;
+    if (!found(name, api_.KernelInfoGetAttribute_int64(info_, (prefix_ + name).c_str(), &value))) {
+      value = otherwise;
+    }
     if (value < at_least) {
       throw std::invalid_argument(name + (" must be at least " + std::to_string(at_least)));
     }
@@ -43,17 +54,23 @@ class Attributes {
 
   bool flag(const char* name, bool otherwise) const { return integer(name, otherwise) != 0; }
 
+  std::string text(const char* name, const char* otherwise) const {
+    char value[64];
+    size_t size = sizeof value;
+    const std::string key = prefix_ + name;
+    return found(name, api_.KernelInfoGetAttribute_string(info_, key.c_str(), +value, &size))
+               ? value
+               : otherwise;
+  }
+
   // The position of a string attribute's value among `allowed`.
   int choice(const char* name, std::initializer_list<const char*> allowed,
              const char* otherwise) const {
-    char text[32];
-    size_t size = sizeof text;
-    const bool given = found(name, api_.KernelInfoGetAttribute_string(info_, name, +text, &size));
-    const char* value = given ? text : otherwise;
+    const std::string value = text(name, otherwise);
     for (const char* const& option : allowed) {
-      if (!strcmp(option, value)) return static_cast<int>(&option - allowed.begin());
+      if (option == value) return static_cast<int>(&option - allowed.begin());
     }
-    throw std::invalid_argument(name + (" cannot be " + std::string(value)));
+    throw std::invalid_argument(name + (" cannot be " + value));
   }
 
  private:
@@ -68,6 +85,7 @@ class Attributes {
 
   const ort::Api& api_;
   const ort::KernelInfo* info_;
+  std::string prefix_;
 };
 
 struct Shape {

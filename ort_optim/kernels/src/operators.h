@@ -15,6 +15,11 @@ struct Operator {
   virtual void compute(Node& node) const = 0;
 };
 
+template <class Chosen>
+Operator* make(const Attributes& attributes) {
+  return new Chosen(attributes);
+}
+
 // The two operators that give a report.
 class Reporter : public Operator {
  protected:
@@ -66,10 +71,11 @@ class CheckGradient : public Reporter {
   }
 };
 
-class CoalesceGradient : public Reporter {
+// What a gradient with indices is like, and how to read one.
+class IndexedGradient {
  public:
-  explicit CoalesceGradient(const Attributes& attributes)
-      : Reporter(attributes), weighted_(attributes.flag("weighted", false)) {
+  explicit IndexedGradient(const Attributes& attributes)
+      : weighted_(attributes.flag("weighted", false)) {
     task_.gradient =
         Gradient(attributes.choice("gradient", {"sparse", "pooled", "rows"}, "sparse"));
     task_.mean =
@@ -81,10 +87,8 @@ class CoalesceGradient : public Reporter {
     }
   }
 
-  void compute(Node& node) const override {
+  CoalesceTask read(Node& node, const Tensor& weights) const {
     CoalesceTask task = task_;
-    task.reporting = begin_report(node);
-    const Tensor weights = node.input("weights");
     if (!weights.shape.rank || !weights.shape.size()) weights.refuse("has no rows");
     task.table_rows = weights.shape.rows();
     task.width = weights.shape.width();
@@ -95,18 +99,39 @@ class CoalesceGradient : public Reporter {
     if (task.entries >= INT32_MAX || bits_for(task.entries) + bits_for(task.table_rows) > 64) {
       indices.refuse("has too many entries");
     }
-    int64_t value_rows = task.gradient == Gradient::kRows ? task.table_rows : task.entries;
     if (task.gradient == Gradient::kPooled) {
       const Tensor offsets = node.input("offsets");
-      value_rows = task.bags = offsets.shape.size() - 1;
+      task.bags = offsets.shape.size() - 1;
       if (task.bags < 0 || task.bags >= INT32_MAX) offsets.refuse("needs bags + 1 entries");
       task.offsets = offsets.shaped(Shape::of({task.bags + 1})).as<int64_t>();
     }
-    task.values = values.shaped(weights.shape.with_rows(value_rows)).as<float>();
+    task.values = values.shaped(weights.shape.with_rows(value_rows(task))).as<float>();
     if (weighted_) {
       task.index_weights = node.input("index_weights").shaped(indices.shape).as<float>();
     }
+    return task;
+  }
 
+  static int64_t value_rows(const CoalesceTask& task) {
+    if (task.gradient == Gradient::kPooled) return task.bags;
+    return task.gradient == Gradient::kRows ? task.table_rows : task.entries;
+  }
+
+ private:
+  bool weighted_;
+  CoalesceTask task_{};
+};
+
+class CoalesceGradient : public Reporter {
+ public:
+  explicit CoalesceGradient(const Attributes& attributes)
+      : Reporter(attributes), gradient_(attributes) {}
+
+  void compute(Node& node) const override {
+    const Reporting reporting = begin_report(node);
+    const Tensor weights = node.input("weights");
+    CoalesceTask task = gradient_.read(node, weights);
+    task.reporting = reporting;
     const int64_t capacity = std::max<int64_t>(1, std::min(task.entries, task.table_rows));
     task.reporting.report = allocate_report(node, backend::workspace_bytes(task));
     task.summed = node.output<float>(weights.shape.with_rows(capacity));
@@ -116,9 +141,20 @@ class CoalesceGradient : public Reporter {
   }
 
  private:
-  bool weighted_;
-  CoalesceTask task_{};
+  IndexedGradient gradient_;
 };
+
+// Each group's rate and momentum, and then each report.
+inline void read_pairs(Node& node, int64_t groups, int64_t reports, std::vector<Pair>& pairs) {
+  for (int64_t group = 0; group < groups; ++group) {
+    pairs.push_back({node.scalar<float>("learning_rate"), node.scalar<float>("momentum")});
+  }
+  for (int64_t i = 0; i < reports; ++i) {
+    const Tensor report = node.input("report");
+    if (report.shape.size() < 2) report.refuse("needs two numbers");
+    pairs.push_back({report.as<float>(), report.as<float>() + 1});
+  }
+}
 
 class Gate : public Operator {
  public:
@@ -133,15 +169,8 @@ class Gate : public Operator {
     task.step = node.scalar<int64_t>("step");
     task.loss_scale = node.scalar<float>("loss_scale");
     std::vector<Pair> pairs;
-    pairs.reserve(node.inputs_left());
-    for (int64_t group = 0; group < task.groups; ++group) {
-      pairs.push_back({node.scalar<float>("learning_rate"), node.scalar<float>("momentum")});
-    }
-    while (node.inputs_left()) {
-      const Tensor report = node.input("report");
-      if (report.shape.size() < 2) report.refuse("needs two numbers");
-      pairs.push_back({report.as<float>(), report.as<float>() + 1});
-    }
+    read_pairs(node, task.groups, static_cast<int64_t>(node.inputs_left()) - 2 * task.groups,
+               pairs);
     task.pairs = pairs.data();
     task.pair_count = static_cast<int64_t>(pairs.size());
     task.status = node.output<int64_t>(Shape::of({}));
@@ -153,12 +182,14 @@ class Gate : public Operator {
   GateTask task_{};
 };
 
-class Update : public Operator {
+// A rule with its options, and how to read the tensors that it updates.
+class ChosenRule {
  public:
+  using Tensors = Tensor[1 + kMostSlots];  // The weights, then the state.
+
   // `number` is the rule's place in rules/all.h.
   template <class Chosen>
-  Update(const Attributes& attributes, Chosen rule, int number)
-      : sparse_(attributes.required("sparse")) {
+  ChosenRule(const Attributes& attributes, Chosen rule, int number) {
     Options& options = task_.options;
     options.stochastic = attributes.choice("rounding", {"nearest", "stochastic"}, "stochastic");
     options.salt = static_cast<uint32_t>(attributes.integer("salt", 0));
@@ -177,8 +208,38 @@ class Update : public Operator {
     }
   }
 
+  const UpdateTask& task() const { return task_; }
+  size_t slots() const { return slots_.size(); }
+
+  void read(Node& node, bool sparse, UpdateTask& task, Tensors& tensors) const {
+    tensors[0] = node.input("weights").of_type({Type::kFloat, Type::kHalf, Type::kBFloat});
+    const Shape& shape = tensors[0].shape;
+    if (!shape.rank && (sparse || task.rowwise)) tensors[0].refuse("has no rows");
+    task.weight_type = tensors[0].type;
+    task.weights = tensors[0].data;
+    task.table_rows = shape.rows();
+    task.width = shape.width();
+    for (size_t i = 0; i < slots_.size(); ++i) {
+      const Slot& slot = slots_[i];
+      tensors[i + 1] = node.input(slot.name).of_type({slot.type});
+      task.state[i] =
+          tensors[i + 1].shaped(slot.per_row ? Shape::of({task.table_rows}) : shape).data;
+    }
+  }
+
+ private:
+  std::vector<Slot> slots_;
+  UpdateTask task_{};
+};
+
+class Update : public Operator {
+ public:
+  template <class Chosen>
+  Update(const Attributes& attributes, Chosen rule, int number)
+      : sparse_(attributes.required("sparse")), rule_(attributes, rule, number) {}
+
   void compute(Node& node) const override {
-    UpdateTask task = task_;
+    UpdateTask task = rule_.task();
     task.status = node.scalar<int64_t>("status");
     task.learning_rate = node.scalar<float>("learning_rate");
     task.momentum = node.scalar<float>("momentum");
@@ -186,19 +247,9 @@ class Update : public Operator {
     task.scale = node.scalar<float>("scale");
     task.seed = node.scalar<int64_t>("seed");
 
-    Tensor tensors[1 + kMostSlots];
-    tensors[0] = node.input("weights").of_type({Type::kFloat, Type::kHalf, Type::kBFloat});
+    ChosenRule::Tensors tensors;
+    rule_.read(node, sparse_, task, tensors);
     const Shape& shape = tensors[0].shape;
-    if (!shape.rank && (sparse_ || task.rowwise)) tensors[0].refuse("has no rows");
-    task.weight_type = tensors[0].type;
-    task.table_rows = shape.rows();
-    task.width = shape.width();
-    for (size_t i = 0; i < slots_.size(); ++i) {
-      const Slot& slot = slots_[i];
-      tensors[i + 1] = node.input(slot.name).of_type({slot.type});
-      tensors[i + 1].shaped(slot.per_row ? Shape::of({task.table_rows}) : shape);
-    }
-
     const Tensor grad = node.input("grad");
     task.grad = grad.shaped(sparse_ ? shape.with_rows(grad.shape.rows()) : shape).as<float>();
     if (sparse_) {
@@ -211,7 +262,7 @@ class Update : public Operator {
 
     // An output that the host has not bound onto its input starts as a copy of it.
     const Queue queue = node.queue();
-    for (size_t i = 0; i <= slots_.size(); ++i) {
+    for (size_t i = 0; i <= rule_.slots(); ++i) {
       void* target = node.output(tensors[i].type, tensors[i].shape);
       if (target != tensors[i].data)
         backend::copy(target, tensors[i].data, tensors[i].bytes(), queue);
@@ -222,8 +273,7 @@ class Update : public Operator {
 
  private:
   bool sparse_;
-  std::vector<Slot> slots_;
-  UpdateTask task_{};
+  ChosenRule rule_;
 };
 
 }  // namespace ort_optim

@@ -153,11 +153,21 @@ class Workspace {
   uintptr_t base_, used_ = 0;
 };
 
+class Attributes;
+struct Operator;
+
+struct NamedOperator {
+  const char* name;
+  Operator* (*make)(const Attributes&);
+};
+
 // Implemented in cpu/ and in cuda/; a library holds one of them. Failures are thrown.
 namespace backend {
 
 extern const bool kOnGpu;
 const char* variant();
+// Those that only this backend has, up to one without a name.
+const NamedOperator* own_operators();
 
 size_t workspace_bytes(const CheckTask& task);
 size_t workspace_bytes(const CoalesceTask& task);

@@ -3,18 +3,19 @@
 
 #include "maths.h"
 
+#include "layers/element_loops.h"
+#include "layers/product_loops.h"
 #include "team.h"
 // After team.h, whose packs it uses.
 #include "../rules/all.h"
-
-// Inlines the lambdas too, so that a rule's scalars stay in registers.
-#define ORT_OPTIM_LOOP __attribute__((flatten, noinline))
 
 namespace ort_optim::cpu {
 namespace {
 
 // How many rows ahead to prefetch, so that about 4 KiB are on their way.
-int64_t lookahead(int64_t width) { return width <= 64 ? 16 : width <= 256 ? 1024 / width : 4; }
+int64_t lookahead(int64_t width) {
+  return width <= 64 ? 32 - width / 8 : width <= 256 ? 1024 / width : 4;
+}
 
 ORT_OPTIM_LOOP float squares(const float* values, int64_t size, float scale) {
   // Four chains, since one addition takes several cycles.
@@ -33,94 +34,95 @@ ORT_OPTIM_LOOP float squares(const float* values, int64_t size, float scale) {
          });
 }
 
-// Sums the entries of one run after another, in the order that they were given.
-template <bool kIndirect>
-class RowAdder {
- public:
-  RowAdder(const CoalesceTask& task, const Runs& runs, int64_t last_entry)
-      : runs_(runs),
-        values_(task.values),
-        width_(task.width),
-        last_entry_(last_entry),
-        ahead_(lookahead(width_)) {}
+ORT_OPTIM_INLINE float masked(float x, uint32_t mask) {
+  return bit_cast<float>(bit_cast<uint32_t>(x) & mask);
+}
+ORT_OPTIM_INLINE Floats masked(Floats x, uint32_t mask) {
+  return bit_cast<Floats>(bit_cast<Words>(x) & mask);
+}
 
-  void add(int64_t begin, int64_t end, float* sum) const {
-    // A long run goes in pieces that stay in cache while each block of columns is added.
-    for (int64_t from = begin; from < end; from += kPiece) {
-      const int64_t to = from + kPiece < end ? from + kPiece : end;
-      int64_t column = columns<Wide, kLanes, 8>(from, to, from > begin, sum, 0);
-      column = columns<Wide, kLanes, 2>(from, to, from > begin, sum, column);
-      column = columns<Wide, kLanes, 1>(from, to, from > begin, sum, column);
-      columns<Single, 1, 1>(from, to, from > begin, sum, column);
-    }
-  }
-
- private:
-  static constexpr int64_t kPiece = 16;
-
-  uint64_t position(int64_t entry) const { return runs_.entries[entry] & runs_.position_mask; }
-
-  const float* source(uint64_t position) const {
-    return values_ + (kIndirect && runs_.bags ? runs_.bags[position] : position) * width_;
-  }
-
-  // Adds blocks of `kPacks` packs in registers while they fit, and returns the next column.
-  template <class At, int kWidth, int kPacks>
-  int64_t columns(int64_t from, int64_t to, bool resume, float* sum, int64_t column) const {
-    for (; column + kPacks * kWidth <= width_; column += kPacks * kWidth) {
-      decltype(At().load(sum)) sums[kPacks];
+// Adds blocks of `kPacks` packs of columns in registers while they fit, and returns the next
+// column. Where a run ends cannot be predicted, so each entry stores the sum so far, and the first
+// of a run clears it with a mask.
+template <bool kIndirect, class At, int kWidth, int kPacks>
+int64_t add_columns(const CoalesceTask& task, const Runs runs, int64_t from, int64_t to,
+                    float* sums, int64_t column) {
+  const int64_t width = task.width, ahead = kPacks * kWidth > 32 ? kMostAhead / 2 : kMostAhead;
+  const uint64_t positions = (uint64_t{1} << runs.position_bits) - 1;
+  for (; column + kPacks * kWidth <= width; column += kPacks * kWidth) {
+    const float* values = task.values + column;
+    const auto source = [&](uint64_t key) {
+      return values +
+             (kIndirect && runs.bags ? runs.bags[key & positions] : key & positions) * width;
+    };
+    decltype(At().load(sums)) packs[kPacks] = {};
+    float* sum = sums + column;
+    uint64_t previous = runs.entries[from];
+    for (int64_t entry = from; entry < to; ++entry) {
+      const uint64_t key = runs.entries[entry];
+      const int64_t same = -static_cast<int64_t>((key ^ previous) <= positions);
+      previous = key;
+      sum += width & ~same;
+      if (!kIndirect || !runs.bags)
+        Thread().prefetch(source(runs.entries[entry + ahead]), kPacks * kWidth);
+      const float* row = source(key);
+      const float factor = kIndirect && runs.factors ? runs.factors[key & positions] : 1;
 #pragma GCC unroll 8
       for (int i = 0; i < kPacks; ++i) {
-        sums[i] = resume ? At{column + i * kWidth}.load(sum) : decltype(At().load(sum)){};
+        packs[i] =
+            masked(packs[i], static_cast<uint32_t>(same)) + At{i * kWidth}.load(row) * factor;
+        At{i * kWidth}.store(sum, packs[i]);
       }
-      for (int64_t entry = from; entry < to; ++entry) {
-        const int64_t next = entry + ahead_ < last_entry_ ? entry + ahead_ : last_entry_;
-        Thread().prefetch(source(position(next)) + column, kPacks * kWidth);
-        const float* row = source(position(entry)) + column;
-        const float factor = kIndirect && runs_.factors ? runs_.factors[position(entry)] : 1;
-#pragma GCC unroll 8
-        for (int i = 0; i < kPacks; ++i) sums[i] += At{i * kWidth}.load(row) * factor;
-      }
-#pragma GCC unroll 8
-      for (int i = 0; i < kPacks; ++i) At{column + i * kWidth}.store(sum, sums[i]);
     }
-    return column;
   }
-
-  Runs runs_;
-  const float* values_;
-  int64_t width_, last_entry_, ahead_;
-};
+  return column;
+}
 
 template <bool kIndirect>
-ORT_OPTIM_LOOP void add_runs(const CoalesceTask& task, const Runs& runs, int64_t begin,
-                             int64_t end) {
-  const RowAdder<kIndirect> adder(task, runs, runs.starts[end] - 1);
-  float* sum = task.summed + begin * task.width;
-  for (int64_t i = begin, width = task.width; i < end; ++i, sum += width) {
-    adder.add(runs.starts[i], runs.starts[i + 1], sum);
-  }
+ORT_OPTIM_LOOP void add_runs(const CoalesceTask& task, const Runs& runs, int64_t from, int64_t to,
+                             float* sums) {
+  int64_t column = add_columns<kIndirect, Wide, kLanes, 8>(task, runs, from, to, sums, 0);
+  column = add_columns<kIndirect, Wide, kLanes, 4>(task, runs, from, to, sums, column);
+  column = add_columns<kIndirect, Wide, kLanes, 2>(task, runs, from, to, sums, column);
+  column = add_columns<kIndirect, Wide, kLanes, 1>(task, runs, from, to, sums, column);
+  column = add_columns<kIndirect, Single, 1, 2>(task, runs, from, to, sums, column);
+  add_columns<kIndirect, Single, 1, 1>(task, runs, from, to, sums, column);
 }
 
-void copy_rows(const CoalesceTask& task, int64_t begin, int64_t end) {
+// A row too wide for the registers is best read from start to end.
+ORT_OPTIM_LOOP void add_wide_runs(const CoalesceTask& task, const Runs& given, int64_t from,
+                                  int64_t to, float* sum) {
+  const Runs runs = given;
   const int64_t width = task.width, ahead = lookahead(width);
-  for (int64_t i = begin; i < end; ++i) {
-    if (i + ahead < end) Thread().prefetch(task.values + task.rows[i + ahead] * width, width);
-    memcpy(task.summed + i * width, task.values + task.rows[i] * width, width * sizeof(float));
+  const uint64_t positions = (uint64_t{1} << runs.position_bits) - 1;
+  const auto source = [&, values = task.values](uint64_t key) {
+    return values + (runs.bags ? runs.bags[key & positions] : key & positions) * width;
+  };
+  for (int64_t entry = from; entry < to; ++entry) {
+    const uint64_t key = runs.entries[entry];
+    const float *row = source(key), *later = source(runs.entries[entry + ahead]);
+    const float factor = runs.factors ? runs.factors[key & positions] : 1;
+    const bool same = entry > from && (key ^ runs.entries[entry - 1]) <= positions;
+    if (entry > from && !same) sum += width;
+    Thread().each(width, [&](auto at) {
+      __builtin_prefetch(later + at.column);
+      at.store(sum, masked(at.load(sum), -uint32_t{same}) + at.load(row) * factor);
+    });
   }
 }
 
-float sum_rows(const CoalesceTask& task, const Runs& runs, int64_t begin, int64_t end) {
-  if (task.gradient == Gradient::kRows) {
-    copy_rows(task, begin, end);
-  } else if (runs.bags || runs.factors) {
-    add_runs<true>(task, runs, begin, end);
-  } else {
-    add_runs<false>(task, runs, begin, end);
+void sum_rows(const CoalesceTask& task, const Runs& runs, int64_t begin, int64_t end, float* sums) {
+  if (begin == end) return;
+  if (task.gradient != Gradient::kRows) {
+    const auto narrow = runs.bags || runs.factors ? add_runs<true> : add_runs<false>;
+    const auto add = task.width > 8 * kLanes && task.width >= 96 ? add_wide_runs : narrow;
+    return add(task, runs, runs.starts[begin], runs.starts[end], sums);
   }
-  if (!task.reporting.finite && !task.reporting.norm) return 0;
-  const float scale = 1 / *task.reporting.loss_scale;
-  return squares(task.summed + begin * task.width, (end - begin) * task.width, scale);
+  const int64_t width = task.width, ahead = lookahead(width);
+  for (int64_t i = begin; i < end; ++i, sums += width) {
+    if (i + ahead < end) Thread().prefetch(task.values + runs.rows[i + ahead] * width, width);
+    memcpy(sums, task.values + runs.rows[i] * width, width * sizeof(float));
+  }
 }
 
 template <class Chosen>
@@ -141,23 +143,66 @@ ORT_OPTIM_LOOP void apply_to_elements(const UpdateTask& task, int64_t begin, int
   }
 }
 
+template <class Chosen, class = void>
+constexpr bool kHasStages = false;
 template <class Chosen>
-ORT_OPTIM_LOOP void apply_to_rows(const UpdateTask& task, int64_t begin, int64_t end) {
+constexpr bool kHasStages<Chosen, std::void_t<decltype(std::declval<const Chosen&>().is_plain())>> =
+    true;
+
+// `grad` starts at row `begin`. Rows up to `known` may be prefetched. A `kWidth` of 0 is any.
+template <class Chosen, int kWidth = 0>
+ORT_OPTIM_LOOP void apply_to_rows(const UpdateTask& task, const float* grad, int64_t begin,
+                                  int64_t end, int64_t known) {
   const Chosen rule(task);
   const int64_t* rows = task.rows;
-  const float* grad = task.grad;
-  const int64_t width = task.width, ahead = rows ? lookahead(width) : 0;
+  const int64_t width = kWidth ? kWidth : task.width, ahead = lookahead(width);
   const uint64_t last = task.table_rows - 1;
   const auto span = [&](int64_t i) {
     // The rows were checked, but a host that feeds them itself may have changed them since.
     const uint64_t given = rows ? read_once(rows + i) : i;
     const int64_t row = given < last ? given : last;
-    return Span{row, row * width, width, grad + i * width};
+    return Span{row, row * width, width, grad + (i - begin) * width};
   };
-  for (int64_t i = begin - ahead; i < end; ++i) {
-    if (rows && i + ahead < end) rule.prefetch(Thread(), span(i + ahead));
-    if (i >= begin) rule.apply(Thread(), span(i));
+  const auto prefetch = [&](int64_t i) {
+    if (rows && i + ahead < known) rule.prefetch(Thread(), span(i + ahead));
+  };
+  if constexpr (kHasStages<Chosen>) {
+    if (kWidth || rule.is_plain()) {
+      for (int64_t first = begin; first < end; first += kLanes) {
+        const int64_t count = end - first < kLanes ? end - first : kLanes;
+        Floats sums{};
+        for (int64_t i = 0; i < count; ++i) {
+          sums[i] = rule.accumulate(Thread(), span(first + i));
+        }
+        const Floats rates = rule.rates(sums);
+        for (int64_t i = 0; i < count; ++i) {
+          prefetch(first + i);
+          rule.move(Thread(), span(first + i), rates[i]);
+        }
+      }
+      return;
+    }
   }
+  for (int64_t i = begin; i < end; ++i) {
+    prefetch(i);
+    rule.apply(Thread(), span(i));
+  }
+}
+
+// Loops of a fixed width are unrolled whole.
+template <class Chosen>
+auto loop_over_rows(const UpdateTask& task) {
+  if constexpr (kHasStages<Chosen>) {
+    switch (Chosen(task).is_plain() ? task.width : 0) {
+      case 16:
+        return apply_to_rows<Chosen, 16>;
+      case 32:
+        return apply_to_rows<Chosen, 32>;
+      case 64:
+        return apply_to_rows<Chosen, 64>;
+    }
+  }
+  return apply_to_rows<Chosen>;
 }
 
 void update(const UpdateTask& task, int64_t begin, int64_t end) {
@@ -166,7 +211,21 @@ void update(const UpdateTask& task, int64_t begin, int64_t end) {
     if constexpr (!Chosen::kRowwise) {
       if (!task.rows) return apply_to_elements<Chosen>(task, begin, end);
     }
-    apply_to_rows<Chosen>(task, begin, end);
+    loop_over_rows<Chosen>(task)(task, task.grad + begin * task.width, begin, end, end);
+  });
+}
+
+void sum_and_update(const CoalesceTask& gradient, const Runs& runs, const UpdateTask& task,
+                    int64_t begin, int64_t end) {
+  alignas(64) float sums[kBlockFloats];
+  const int64_t fitting = kBlockFloats / task.width, block = fitting < 64 ? fitting : 64;
+  with_kernel(task, [&](auto tag) {
+    const auto apply = loop_over_rows<typename decltype(tag)::type>(task);
+    for (int64_t first = begin; first < end; first += block) {
+      const int64_t last = first + block < end ? first + block : end;
+      sum_rows(gradient, runs, first, last, sums);
+      apply(task, sums, first, last, end);
+    }
   });
 }
 
@@ -186,10 +245,16 @@ void sweep(const UpdateTask& task, int64_t begin, int64_t end) {
 #define ORT_OPTIM_TEXT_OF(name) #name
 #define ORT_OPTIM_TEXT(name) ORT_OPTIM_TEXT_OF(name)
 #ifdef __aarch64__
-const Maths ORT_OPTIM_ISA = {"neon", squares, sum_rows, update, sweep_due, sweep};
+#define ORT_OPTIM_ISA_NAME "neon"
 #else
-const Maths ORT_OPTIM_ISA = {
-    ORT_OPTIM_TEXT(ORT_OPTIM_ISA), squares, sum_rows, update, sweep_due, sweep};
+#define ORT_OPTIM_ISA_NAME ORT_OPTIM_TEXT(ORT_OPTIM_ISA)
 #endif
+
+// clang-format off
+const Maths ORT_OPTIM_ISA = {
+    ORT_OPTIM_ISA_NAME, squares, sum_rows, sum_and_update, update, sweep_due, sweep,
+    {kPanel, kTile, multiply, depthwise, depthwise_input, depthwise_weights, batch_norm,
+     batch_norm_gradient, layer_norm, layer_norm_gradient, gelu, relu_gradient, sum_bag}};
+// clang-format on
 
 }  // namespace ort_optim::cpu

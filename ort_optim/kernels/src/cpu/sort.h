@@ -11,28 +11,28 @@ namespace ort_optim::cpu {
 
 class RadixSort {
  public:
-  RadixSort(Workspace& workspace, int64_t size, int low_bit, int bits)
+  RadixSort(Workspace& workspace, int64_t size, int low_bit, int bits, int64_t tail)
       : size_(size),
+        tail_(tail),
         low_bit_(low_bit),
         passes_(static_cast<int>(ceil_div(bits, size < 4096 ? 8 : 12))),
         digit_bits_(static_cast<int>(ceil_div(bits, passes_))),
         grain_(std::max<int64_t>(kSmallestPiece, ceil_div(size, kMostPieces))),
-        keys_(workspace.take<uint64_t>(size)),
-        spare_(workspace.take<uint64_t>(size)),
+        keys_(workspace.take<uint64_t>(size + tail)),
+        spare_(workspace.take<uint64_t>(size + tail)),
         counts_(workspace.take<uint32_t>(ceil_div(size, grain_) << digit_bits_)) {}
 
   // To be filled before `sort`. The bits below `low_bit` must ascend.
   uint64_t* keys() const { return keys_; }
 
+  // The result ends in `tail` zeros.
   const uint64_t* sort(const Queue& queue) {
-    if (size_ <= 64) {
-      std::sort(keys_, keys_ + size_);
-      return keys_;
-    }
-    for (int pass = 0; pass < passes_; ++pass) {
+    if (size_ <= 64) std::sort(keys_, keys_ + size_);
+    for (int pass = 0; size_ > 64 && pass < passes_; ++pass) {
       distribute(queue, low_bit_ + pass * digit_bits_);
       std::swap(keys_, spare_);
     }
+    std::fill_n(keys_ + size_, tail_, 0);
     return keys_;
   }
 
@@ -78,7 +78,7 @@ class RadixSort {
     });
   }
 
-  int64_t size_;
+  int64_t size_, tail_;
   int low_bit_, passes_, digit_bits_;
   int64_t grain_;
   uint64_t *keys_, *spare_;

@@ -13,6 +13,9 @@
 
 #include "../rounding.h"
 
+// Inlines the lambdas too, so that a loop's scalars stay in registers.
+#define ORT_OPTIM_LOOP __attribute__((flatten, noinline))
+
 namespace ort_optim {
 namespace {
 
@@ -154,6 +157,7 @@ struct Thread {
   ORT_OPTIM_INLINE void prefetch(const T* first, int64_t count) const {
     const char* bytes = reinterpret_cast<const char*>(first);
     const int64_t last = (count * sizeof(T) < 1024 ? count * sizeof(T) : 1024) - 1;
+#pragma GCC unroll 4
     for (int64_t offset = 0; offset + int64_t{sizeof(T)} <= last; offset += 64) {
       __builtin_prefetch(bytes + offset);
     }

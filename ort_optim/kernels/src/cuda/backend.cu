@@ -23,6 +23,11 @@ void with_coalescer(const CoalesceTask& task, Workspace& workspace, Visit visit)
 
 const bool kOnGpu = cuda::kIsGpu;
 
+const NamedOperator* own_operators() {
+  static const NamedOperator none{};
+  return &none;
+}
+
 const char* variant() { return "cuda"; }
 
 size_t workspace_bytes(const CheckTask& task) { return check_blocks(task) * sizeof(Finding); }

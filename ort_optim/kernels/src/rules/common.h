@@ -43,6 +43,9 @@ class GradientReader {
     return limit_ > 0 ? clamp(g, limit_) : g;
   }
 
+  ORT_OPTIM_INLINE float scale() const { return scale_; }
+  ORT_OPTIM_INLINE bool clips() const { return limit_ > 0; }
+
  private:
   float scale_, limit_;
 };

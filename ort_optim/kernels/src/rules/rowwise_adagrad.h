@@ -48,6 +48,31 @@ struct RowwiseAdagrad : Rule<RowwiseAdagrad> {
       team.prefetch(sum_ + span.row, 1);
     }
 
+    // If `is_plain`, `apply` is also these three stages, so that many rows can share one root.
+    ORT_OPTIM_INLINE bool is_plain() const {
+      return !(l2_ > 0 || max_norm_ > 0 || gradient_.clips());
+    }
+
+    template <class Team>
+    ORT_OPTIM_INLINE float accumulate(Team team, const Span& span) const {
+      const float share = gradient_.scale() * share_;
+      return sum_[span.row] +=
+             team.sum(span.width, [&](auto at) { return square(at.load(span.grad) * share); });
+    }
+
+    template <class Pack>
+    ORT_OPTIM_INLINE Pack rates(Pack sums) const {
+      return lr_ / (root(sums) + eps_);
+    }
+
+    template <class Team>
+    ORT_OPTIM_INLINE void move(Team team, const Span& span, float rate) const {
+      team.each(span.width, [&](auto at) {
+        w_.store(at, span,
+                 keep_ * w_.load(at, span) - rate * (at.load(span.grad) * gradient_.scale()));
+      });
+    }
+
    protected:
     // Updates the accumulator, and calls `finish(at, w)` with the new weights.
     template <class Team, class Finish>

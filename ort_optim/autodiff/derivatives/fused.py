@@ -1,0 +1,49 @@
+"""The kernels that `shortcuts.py` records, whose gradients are kernels too."""
+
+from __future__ import annotations
+
+from ort_optim.autodiff.derivatives.registry import derivative
+from ort_optim.autodiff.tape import Node
+from ort_optim.graph.contract import DOMAIN
+from ort_optim.ir.recorder import Tensor
+
+# By the one of x, w and y that each makes from the other two.
+_CONVOLUTIONS = ("ConvolutionInputGradient", "ConvolutionWeightsGradient", "Convolution")
+
+
+@derivative(*(f"{DOMAIN}.{name}" for name in _CONVOLUTIONS))
+def convolution(node: Node, g: Tensor) -> list[Tensor | None]:
+    """Its inputs are the window, x, w, y and any bias."""
+    made, window = _CONVOLUTIONS.index(node.proto.op_type), node.input(0)
+    gradients: list[Tensor | None] = [None] * 4
+    for index in {0, 1, 2} - {made}:
+        operands = node.inputs[1:4]
+        operands[made], operands[index] = g, node.shape(index + 1)
+        like = [node.proto.input[index + 1]]
+        [gradients[index + 1]] = node.tape.kernel(
+            _CONVOLUTIONS[index], [window, *operands], like, **node.attributes
+        )
+    return [*gradients, g.op("Reshape", [0, 0, -1]).op("ReduceSum", [0, 2], keepdims=0)]
+
+
+@derivative(f"{DOMAIN}.BatchNorm")
+def batch_norm(node: Node, g: Tensor) -> list[Tensor]:
+    inputs = [*node.inputs, *map(node.tape.tensor, node.proto.output[1:]), g]
+    like = node.proto.input
+    return node.tape.kernel("BatchNormGradient", inputs, like, workspace=False, **node.attributes)
+
+
+@derivative(f"{DOMAIN}.LayerNorm")
+def layer_norm(node: Node, g: Tensor) -> list[Tensor]:
+    inputs = [node.x, node.input(1), g]
+    return node.tape.kernel("LayerNormGradient", inputs, node.proto.input, **node.attributes)
+
+
+@derivative(f"{DOMAIN}.Gelu")
+def gelu(node: Node, g: Tensor) -> list[Tensor]:
+    return node.tape.kernel("GeluGradient", [node.x, g], node.proto.input, workspace=False)
+
+
+@derivative(f"{DOMAIN}.Relu")
+def relu(node: Node, g: Tensor) -> list[Tensor]:
+    return node.tape.kernel("ReluGradient", [node.y, g], node.proto.input, workspace=False)

@@ -1,0 +1,78 @@
+"""`Step`: one node that checks, gates and updates every parameter whose rule has a kernel.
+
+It stands for the calls of `checks.py` and `update.py`, and writes its inputs. So it has no outputs
+for weights or state, and only a runtime that has the CPU library records it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ort_optim.graph import checks, update
+from ort_optim.graph.contract import DOMAIN
+from ort_optim.graph.params import Param
+from ort_optim.ir.recorder import Tensor
+from ort_optim.rules import Rule
+from ort_optim.rules.operators import operator_name
+
+STEP = "Step"
+
+# Copying this many elements into one input costs less than an input of their own.
+_LARGEST_PACKED = 1 << 13
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A dense `gradient` without tensors is packed: it is the next stretch of one input."""
+
+    param: Param
+    group: int
+    tensors: dict[str, Tensor]  # The weights, then the state.
+    outputs: dict[str, Tensor]  # Empty if `Step` updates them.
+    gradient: dict[str, Tensor]
+    gradient_is_input: bool
+
+
+def is_worth_packing(param: Param) -> bool:
+    return param.gradient == "dense" and math.prod(map(int, param.shape)) <= _LARGEST_PACKED
+
+
+def step(
+    status: Tensor,
+    scalars: Sequence[Tensor],
+    rules: Sequence[Rule],
+    reports: Sequence[Tensor],
+    packed: Tensor,
+    parameters: Mapping[str, Parameter],
+    options: checks.StepOptions,
+) -> list[Tensor]:
+    """Write `status`. Returns the factor for every gradient, and then two workspaces.
+
+    `scalars` are step, loss_scale, seed, and each group's rate and momentum.
+    """
+    inputs, count = [*scalars, *reports, packed], 0
+    attributes: dict[str, Any] = {"finite": options.finite, "clip_norm": options.clip_norm or 0.0}
+    for number, (name, p) in enumerate(parameters.items()):
+        if p.outputs:
+            continue
+        inputs += p.tensors.values()
+        inputs += [p.gradient[role] for role in checks.GRADIENT_ROLES if role in p.gradient]
+        own = {"number": number, "group": p.group, "salt": update.salt(name)}
+        own["packed"] = not p.gradient
+        if p.param.gradient != "dense":
+            own |= {"sparse": True, **checks.indexed_attributes(p.param)}
+        attributes |= {f"parameter{count}.{key}": value for key, value in own.items()}
+        count += 1
+    for index, rule in enumerate(rules):
+        shared = {"rule": operator_name(rule), **update.rule_attributes(rule, options)}
+        attributes |= {f"group{index}.{key}": value for key, value in shared.items()}
+    recorder = status.recorder
+    outputs = [recorder.fresh(name, np.float32) for name in ("scale", "runs", "sums")]
+    sizes = {"groups": len(rules), "reports": len(reports), "parameters": count}
+    recorder.node(STEP, inputs, [status, *outputs], domain=DOMAIN, **attributes, **sizes)
+    return outputs

@@ -1,0 +1,78 @@
+// The inner loops of a model's layers, which are compiled once for each instruction set.
+#pragma once
+
+#include "../../tasks.h"
+
+namespace ort_optim::cpu {
+
+// One index of a product: where each of its values lies in the two tensors that have it.
+struct Index {
+  const int64_t *first, *second;
+  int64_t size;
+};
+
+// c[i.second + j.second] = the sum over k of a[i.first + k.first] * b[j.first + k.second].
+// Vectors run along `j`.
+struct Product {
+  static constexpr int64_t kMostRows = 768;  // Of `i` in one call.
+  const float *a, *b;
+  float* c;
+  Index i, j, k;
+};
+
+// One channel of a depthwise convolution. Both planes are laid out in scratch so that
+// y[p] = the sum over t of w[t] * x[p + taps[t]], with zeros wherever no element is placed.
+struct Depthwise {
+  static constexpr int64_t kBlock = 64;  // Each stretch below is a multiple of this.
+  const int64_t *x_places, *y_places, *taps;
+  int64_t x_size, y_size, tap_count;
+  int64_t phases, phase_room, y_room;  // x has a stretch for each remainder by the strides.
+  int64_t scratch() const { return (phases + 4) * phase_room; }
+};
+
+// One channel of a batch normalization, whose result is then clipped.
+struct Channel {
+  int64_t images, stride, size;
+  float scale, bias, epsilon, low, high;
+  bool open;  // No gradient passes at the limits themselves.
+};
+
+struct Normalized {
+  const float *scale, *bias;
+  int64_t width;
+  float epsilon;
+};
+
+struct Bags {
+  const void* table;
+  Type type;
+  int64_t width, entries;
+  const int64_t* indices;  // Each has been checked.
+  const float* weights;    // May be null.
+};
+
+struct Layers {
+  int64_t panel, tile;  // The sizes along `j` and `i` that `multiply` works in.
+  void (*multiply)(const Product& product);  // With at most a panel and `kMostRows`.
+  void (*depthwise)(const Depthwise&, const float* x, const float* w, float* y, float* scratch);
+  void (*depthwise_input)(const Depthwise&, const float* g, const float* w, float* dx,
+                          float* scratch);
+  // Adds to `dw`.
+  void (*depthwise_weights)(const Depthwise&, const float* x, const float* g, float* dw,
+                            float* scratch);
+
+  void (*batch_norm)(const Channel&, const float* x, float* y, float* mean, float* variance);
+  void (*batch_norm_gradient)(const Channel&, const float* g, const float* x, float mean,
+                              float variance, float* dx, float* dscale, float* dbias);
+  void (*layer_norm)(const Normalized&, int64_t rows, const float* x, float* y);
+  // Adds to `sums` the gradient of the scale, and after it that of the bias.
+  void (*layer_norm_gradient)(const Normalized&, int64_t rows, const float* g, const float* x,
+                              float* dx, float* sums);
+
+  // With `g`, the gradient; else the function itself.
+  void (*gelu)(int64_t size, const float* x, const float* g, float* result);
+  void (*relu_gradient)(int64_t size, const float* y, const float* g, float* result);
+  void (*sum_bag)(const Bags&, int64_t begin, int64_t end, float* sum);
+};
+
+}  // namespace ort_optim::cpu

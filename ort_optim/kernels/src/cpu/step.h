@@ -1,0 +1,326 @@
+// `Step`: the checks, the gate and the updates of any number of parameters, in one node.
+//
+// It writes the weights and state that it is given, so only our own runtime records it. Until the
+// gate it changes nothing, and after the gate it neither allocates nor fails.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "../operators.h"
+#include "../rules/all.h"
+#include "checks.h"
+
+namespace ort_optim::cpu {
+
+// Pieces of many parameters, which threads take a few at a time.
+class Batch {
+ public:
+  // Cuts [0, total) into pieces of `grain`. Each of the total stands for `cost` elements.
+  void add(size_t owner, int64_t total, int64_t grain, int64_t cost) {
+    for (int64_t begin = 0; begin < total; begin += grain) {
+      if (load_ >= kGrain) {
+        firsts_.push_back(pieces_.size());
+        load_ = 0;
+      }
+      pieces_.push_back({owner, begin, std::min(total, begin + grain)});
+      load_ += (pieces_.back().end - begin) * cost;
+    }
+  }
+
+  size_t size() const { return pieces_.size(); }
+
+  // Calls `body(number of the piece, owner, begin, end)`.
+  template <class Body>
+  void run(const Queue& queue, Body body) const {
+    in_pieces(queue, firsts_.size(), 1, [&](size_t job, int64_t, int64_t) {
+      const size_t last = job + 1 < firsts_.size() ? firsts_[job + 1] : pieces_.size();
+      for (size_t i = firsts_[job]; i < last; ++i) {
+        body(i, pieces_[i].owner, pieces_[i].begin, pieces_[i].end);
+      }
+    });
+  }
+
+ private:
+  struct Piece {
+    size_t owner;
+    int64_t begin, end;
+  };
+  std::vector<Piece> pieces_;
+  std::vector<size_t> firsts_;
+  int64_t load_ = kGrain;
+};
+
+// One run of a `Step`.
+class StepRun {
+ public:
+  struct Part {
+    int64_t number;  // In a status.
+    UpdateTask update;
+    Finding finding{0, kNone};
+    size_t first_finding = 0, findings = 0;
+    // With indices:
+    bool indexed = false, summed_first = false;
+    CoalesceTask gradient;
+    std::optional<Coalescer> coalescer;
+  };
+
+  StepRun(std::vector<Part>& parts, const Reporting& reporting, Node& node)
+      : parts_(parts), reporting_(reporting), node_(node), queue_(node.queue()) {}
+
+  // Gives each part its finding.
+  void check() {
+    allocate([](Part& part, Workspace& room) {
+      if (part.indexed) part.coalescer.emplace(part.gradient, room);
+    });
+    order_and_examine();
+    allocate([](Part& part, Workspace& room) {
+      if (!part.summed_first) return;
+      part.update.grad = part.gradient.summed =
+          room.take<float>(part.coalescer->count() * part.gradient.width);
+    });
+    Batch sums;
+    for (size_t i = 0; i < parts_.size(); ++i) {
+      if (parts_[i].summed_first) add_entries(sums, i, 1);
+    }
+    sums.run(queue_, [&](size_t, size_t i, int64_t from, int64_t to) {
+      parts_[i].coalescer->sum(from, to);
+    });
+    for (size_t i = 0; i < parts_.size(); ++i) {
+      if (parts_[i].summed_first) parts_[i].finding = parts_[i].coalescer->found();
+      plan_update(i);
+    }
+  }
+
+  void apply() const {
+    sweeps_.run(queue_, [&](size_t, size_t i, int64_t begin, int64_t end) {
+      maths->sweep(parts_[i].update, begin, end);
+    });
+    updates_.run(queue_, [&](size_t, size_t i, int64_t begin, int64_t end) {
+      const Part& part = parts_[i];
+      if (!part.indexed) return maths->update(part.update, begin, end);
+      const int64_t first = part.coalescer->first_run(begin), last = part.coalescer->first_run(end);
+      if (part.summed_first) return maths->update(part.update, first, last);
+      maths->sum_and_update(part.gradient, part.coalescer->runs(), part.update, first, last);
+    });
+  }
+
+ private:
+  // More entries than this are sorted by all threads together.
+  static constexpr int64_t kSortedAlone = 1 << 16;
+
+  // Calls `take` twice for each part: to measure the node's next output, and to share it out.
+  template <class Take>
+  void allocate(Take take) {
+    Workspace measure(nullptr);
+    for (Part& part : parts_) take(part, measure);
+    Workspace room(node_.output<float>(Shape::of({ceil_div(measure.bytes(), sizeof(float))})));
+    for (Part& part : parts_) take(part, room);
+  }
+
+  void add_entries(Batch& batch, size_t i, int64_t pieces_at_once) const {
+    const int64_t width = parts_[i].gradient.width;
+    batch.add(i, parts_[i].coalescer->kept(), pieces_at_once * rows_in_a_piece(width),
+              std::max<int64_t>(width, 16));
+  }
+
+  // The sorts come first, since they cannot be cut, and then one read of every gradient.
+  void order_and_examine() {
+    Batch batch;
+    for (size_t i = 0; i < parts_.size(); ++i) {
+      Part& part = parts_[i];
+      if (!part.indexed) continue;
+      const CoalesceTask& gradient = part.gradient;
+      part.summed_first =
+          reporting_.norm || gradient.gradient == Gradient::kRows || gradient.width > kBlockFloats;
+      if (gradient.entries > kSortedAlone) {
+        part.finding.cause = part.coalescer->order(queue_);
+      } else {
+        batch.add(i, 1, 1, 32 * gradient.entries);
+      }
+    }
+    const size_t sorts = batch.size();
+    for (size_t i = 0; i < parts_.size() && (reporting_.finite || reporting_.norm); ++i) {
+      Part& part = parts_[i];
+      const int64_t rows =
+          part.indexed ? IndexedGradient::value_rows(part.gradient) : part.update.table_rows;
+      part.first_finding = batch.size();
+      if (!part.summed_first) batch.add(i, rows * part.update.width, kGrain, 1);
+      part.findings = batch.size() - part.first_finding;
+    }
+
+    std::vector<Finding> findings(batch.size());
+    batch.run(queue_, [&](size_t piece, size_t i, int64_t begin, int64_t end) {
+      Part& part = parts_[i];
+      if (piece < sorts) {
+        part.finding.cause = part.coalescer->order(Queue{nullptr, nullptr, nullptr, 1});
+      } else if (part.indexed) {
+        findings[piece] = {maths->squares(part.gradient.values + begin, end - begin, 1), kNone};
+      } else {
+        findings[piece] = examine(reporting_, part.update.grad + begin, end - begin);
+      }
+    });
+    for (Part& part : parts_) {
+      const Finding found = together(findings.data() + part.first_finding, part.findings);
+      if (!part.indexed)
+        part.finding = found;
+      else if (part.finding.cause)
+        part.summed_first = false;
+      else if (reporting_.finite && !is_safe(part.gradient, found.squares))
+        part.summed_first = true;
+    }
+  }
+
+  // Whether no row's sum can be other than finite, nor its square. A norm bounds each element,
+  // and a row has at most all the entries. NaN fails the comparison.
+  bool is_safe(const CoalesceTask& gradient, float squares) const {
+    const float* factors = gradient.index_weights;
+    const double factor = factors ? maths->squares(factors, gradient.entries, 1) : 0;
+    const double scale = 1 + 1 / std::fabs(double{*reporting_.loss_scale});
+    return std::sqrt((1 + double{squares}) * (1 + factor)) * gradient.entries * scale < 1e18;
+  }
+
+  void plan_update(size_t i) {
+    Part& part = parts_[i];
+    UpdateTask& task = part.update;
+    const int64_t size = task.table_rows * task.width;
+    if (maths->sweep_due(task)) sweeps_.add(i, size, kGrain, 1);
+    if (part.indexed) {
+      task.rows = part.coalescer->runs().rows;
+      add_entries(updates_, i, 2);
+    } else if (!task.rowwise) {
+      updates_.add(i, size, kGrain, 1);
+    } else if (size) {
+      updates_.add(i, task.table_rows, rows_in_a_piece(task.width), task.width);
+    }
+  }
+
+  std::vector<Part>& parts_;
+  const Reporting& reporting_;
+  Node& node_;
+  Queue queue_;
+  Batch sweeps_, updates_;
+};
+
+class Step : public Operator {
+ public:
+  explicit Step(const Attributes& attributes) : reports_(attributes.required("reports")) {
+    gate_.finite = attributes.flag("finite", true);
+    gate_.clip_norm = attributes.number("clip_norm", 0);
+    gate_.groups = attributes.required("groups");
+    for (int64_t i = 0, count = attributes.required("parameters"); i < count; ++i) {
+      const Attributes own = attributes.part("parameter", i);
+      const int64_t group = own.required("group");
+      if (group >= gate_.groups) throw std::invalid_argument("a parameter has no group");
+      Parameter& parameter =
+          parameters_.emplace_back(Parameter{own.required("number"),
+                                             group,
+                                             static_cast<uint32_t>(own.integer("salt", 0)),
+                                             own.flag("packed", false),
+                                             rule_of(attributes.part("group", group)),
+                                             {}});
+      if (own.flag("sparse", false)) parameter.indexed.emplace(own);
+    }
+  }
+
+  void compute(Node& node) const override {
+    int64_t status;
+    float scale = 1;
+    GateTask gate = gate_;
+    gate.step = node.scalar<int64_t>("step");
+    gate.loss_scale = node.scalar<float>("loss_scale");
+    gate.status = &status;
+    gate.scale = &scale;
+    const int64_t* seed = node.scalar<int64_t>("seed");
+    std::vector<Pair> pairs;
+    read_pairs(node, gate.groups, reports_, pairs);
+    const Reporting reporting{gate.finite, gate.clip_norm > 0, 0, false, gate.loss_scale, nullptr};
+    std::vector<StepRun::Part> parts(parameters_.size());
+    read_parts(node, parts);
+    for (size_t i = 0; i < parts.size(); ++i) {
+      UpdateTask& task = parts[i].update;
+      task.learning_rate = pairs[parameters_[i].group].first;
+      task.momentum = pairs[parameters_[i].group].second;
+      task.step = gate.step;
+      task.scale = &scale;
+      task.seed = seed;
+      parts[i].gradient.reporting = reporting;
+    }
+    int64_t* status_output = node.output<int64_t>(Shape::of({}));
+    float* scale_output = node.output<float>(Shape::of({}));
+
+    StepRun run(parts, reporting, node);
+    run.check();
+    decide(gate, pairs, parts);
+    *status_output = status;
+    *scale_output = scale;
+    if (!status) run.apply();
+  }
+
+ private:
+  struct Parameter {
+    int64_t number, group;
+    uint32_t salt;
+    bool packed;  // Its dense gradient is the next stretch of the input "packed".
+    ChosenRule rule;
+    std::optional<IndexedGradient> indexed;
+  };
+
+  static ChosenRule rule_of(const Attributes& group) {
+    const std::string name = group.text("rule", "");
+    std::optional<ChosenRule> chosen;
+    Rules::each([&](auto tag, int number) {
+      using Chosen = typename decltype(tag)::type;
+      if (name == Chosen::kName) chosen.emplace(group, Chosen{}, number);
+    });
+    if (!chosen) throw std::invalid_argument("there is no rule '" + name + "'");
+    return *chosen;
+  }
+
+  void read_parts(Node& node, std::vector<StepRun::Part>& parts) const {
+    const Tensor packed = node.input("packed");
+    int64_t unpacked = 0;
+    for (size_t i = 0; i < parts.size(); ++i) {
+      const Parameter& parameter = parameters_[i];
+      StepRun::Part& part = parts[i];
+      part.number = parameter.number;
+      part.indexed = parameter.indexed.has_value();
+      part.update = parameter.rule.task();
+      part.update.options.salt = parameter.salt;
+      ChosenRule::Tensors tensors;
+      parameter.rule.read(node, part.indexed, part.update, tensors);
+      if (part.indexed) {
+        part.gradient = parameter.indexed->read(node, tensors[0]);
+      } else if (parameter.packed) {
+        part.update.grad = packed.as<float>() + unpacked;
+        unpacked += tensors[0].shape.size();
+        if (unpacked > packed.shape.size()) packed.refuse("is too short");
+      } else {
+        part.update.grad = node.input("values").shaped(tensors[0].shape).as<float>();
+      }
+    }
+  }
+
+  // The other reports are of parameters among ours, and a status names the first at fault.
+  static void decide(const GateTask& gate, const std::vector<Pair>& pairs,
+                     const std::vector<StepRun::Part>& parts) {
+    Verdict verdict;
+    verdict.begin(gate);
+    for (size_t i = 0; i < pairs.size(); ++i)
+      verdict.take(gate, i, *pairs[i].first, *pairs[i].second);
+    for (const StepRun::Part& part : parts) {
+      const int64_t own = part.number * kStatusBase + part.finding.cause;
+      if (part.finding.cause == verdict.status % kStatusBase && own < verdict.status)
+        verdict.status = own;
+      verdict.refuse(part.finding.cause, part.number);
+      verdict.squares += part.finding.squares;
+    }
+    verdict.finish(gate);
+  }
+
+  GateTask gate_{};
+  int64_t reports_;
+  std::vector<Parameter> parameters_;
+};
+
+}  // namespace ort_optim::cpu

@@ -1,0 +1,119 @@
+"""The kernels of a model's layers against PyTorch, on every instruction set and sanitized."""
+
+import functools
+
+import native_hosts
+import numpy as np
+import pytest
+from cases import normal
+from peers import assert_near, torch
+
+pytestmark = pytest.mark.toolchain
+F = torch.nn.functional
+
+
+@pytest.fixture(scope="module", params=native_hosts.CPUS)
+def call(request, tmp_path_factory):
+    return functools.partial(
+        native_hosts.call, native_hosts.command_for(request.param, tmp_path_factory)
+    )
+
+
+def in_pytorch(function, arrays, random):
+    """The result, a gradient for it, and the gradients of the arrays."""
+    leaves = [torch.tensor(a, dtype=torch.float64, requires_grad=True) for a in arrays]
+    y = function(*leaves)
+    g = normal(random, *y.shape)
+    return y, g, torch.autograd.grad(y, leaves, torch.tensor(g).double())
+
+
+def drawn(seed):
+    random, rank = np.random.default_rng(seed), seed % 3 + 1
+    groups, inputs, outputs = [(1, 5, 19), (3, 1, 1), (2, 3, 2), (2, 1, 3)][seed % 4]
+    kernel, strides, dilations, pads = (
+        random.integers(*r, rank) for r in [(1, 4), (1, 4), (1, 3), (0, 4)]
+    )
+    x = (2, groups * inputs, *random.integers(5, 9, rank))
+    return x, (groups * outputs, inputs, *kernel), strides, dilations, pads
+
+
+CONVOLUTIONS = [
+    *map(drawn, range(12)),
+    ((2, 31, 6, 6), (17, 31, 3, 3), [1, 1], [1, 1], [1, 1]),  # Deeper than one block.
+    ((3, 7, 32, 32), (4, 7, 1, 1), [1, 1], [1, 1], [0, 0]),  # Whole panels, and a sum in parts.
+    ((2, 3, 5, 32), (3, 1, 3, 3), [1, 1], [1, 1], [1, 1]),  # Depthwise, with rows of whole vectors.
+]
+
+
+@pytest.mark.parametrize("case", CONVOLUTIONS)
+def test_convolutions(call, case):
+    random, steps = np.random.default_rng(0), [[int(n) for n in part] for part in case[2:]]
+    (x, w), (strides, dilations, pads) = (normal(random, *shape) for shape in case[:2]), steps
+    group, convolve = x.shape[1] // w.shape[1], getattr(F, f"conv{x.ndim - 2}d")
+    y, g, (dx, dw) = in_pytorch(
+        lambda x, w: convolve(x, w, None, strides, pads, dilations, group), [x, w], random
+    )
+    for name, inputs, expected in [
+        ("Convolution", [x, w, g.shape], y),
+        ("ConvolutionInputGradient", [x.shape, w, g], dx),
+        ("ConvolutionWeightsGradient", [x, w.shape, g], dw),
+    ]:
+        [result] = call(name, [np.ravel(steps), *inputs], [expected.shape, None], group=group)
+        assert_near(result, expected, 1e-5, name)
+
+
+@pytest.mark.parametrize("shape", [(9, 4), (3, 2, 5, 7), (2, 2, 4500)])
+@pytest.mark.parametrize("limits", [{}, {"low": 0, "open": 1}, {"low": -0.5, "high": 1}])
+def test_batch_norm(call, shape, limits):
+    random, channels = np.random.default_rng(0), shape[1]
+    inputs = [normal(random, *shape) + 20, normal(random, channels), normal(random, channels)]
+
+    def function(x, scale, bias):
+        y = F.batch_norm(x, None, None, scale, bias, True, eps=0.01)
+        return y.clamp(limits.get("low", -np.inf), limits.get("high"))
+
+    y, g, gradients = in_pytorch(function, inputs, random)
+    options, each = {"epsilon": 0.01, **limits}, (1, channels, 1)
+    result, *statistics = call("BatchNorm", inputs, [shape, each, each], **options)
+    assert_near(result, y, 1e-5)
+    flat = np.float64(inputs[0]).reshape(shape[0], channels, -1)
+    assert_near(statistics, [f(flat, (0, 2), keepdims=True) for f in (np.mean, np.var)], 1e-6)
+    results = call(
+        "BatchNormGradient", [*inputs, *statistics, g], [a.shape for a in inputs], **options
+    )
+    for actual, expected in zip(results, gradients, strict=True):
+        assert_near(actual, expected, 1e-4)
+
+
+@pytest.mark.parametrize("shape", [(3,), (2, 5, 37), (700, 64)])
+def test_layer_norm(call, shape):
+    random, width = np.random.default_rng(0), shape[-1]
+    inputs = [normal(random, *shape) + 5, normal(random, width), normal(random, width)]
+    y, g, gradients = in_pytorch(lambda x, *rest: F.layer_norm(x, [width], *rest), inputs, random)
+    results = call("LayerNorm", inputs, [shape])
+    results += call("LayerNormGradient", [*inputs[:2], g], [*(a.shape for a in inputs), None])
+    for actual, expected in zip(results, [y, *gradients], strict=True):
+        assert_near(actual, expected, 1e-5)
+
+
+def test_activations(call):
+    x = np.float32([*np.linspace(-15, 15, 3001), 1e30, -1e30, np.nan])
+    y, g, [dx] = in_pytorch(F.gelu, [x], np.random.default_rng(0))
+    np.testing.assert_allclose(call("Gelu", [x], [x.shape])[0], y.detach(), 1e-6, 1e-6)
+    np.testing.assert_allclose(call("GeluGradient", [x, g], [x.shape])[0], dx, 1e-6, 2e-6)
+    np.testing.assert_array_equal(call("ReluGradient", [x, g], [x.shape])[0], np.where(x > 0, g, 0))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.parametrize("width", [3, 64, 181])
+def test_lookups(call, dtype, width):
+    random = np.random.default_rng(0)
+    table, ids = normal(random, 9, width).astype(dtype), random.integers(-9, 9, 40)
+    weights, offsets, rows = normal(random, 40), [0, 0, 7, 8, 40], np.float32(table)[ids]
+    expected = [(rows * weights[:, None])[slice(*offsets[i : i + 2])].sum(0) for i in range(4)]
+    assert_near(call("LookupBags", [table, ids, offsets, weights], [(4, width)])[0], expected, 1e-5)
+    call("LookupBags", [table, ids, [-5, 2**40, 3]], [(2, width)])  # It stays within its arrays.
+    if dtype == "float32":
+        assert_near(call("Lookup", [table, ids], [rows.shape])[0], rows, 0)
+    with pytest.raises(AssertionError, match="idx=9"):
+        call("LookupBags", [table, [9], [0, 1]], [(1, width)])
