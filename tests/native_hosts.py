@@ -1,6 +1,5 @@
 """Build the kernels in ways that ONNX Runtime cannot load, and run them on host.cpp."""
 
-import functools
 import os
 import shutil
 import subprocess
@@ -20,6 +19,7 @@ SOURCES = Path(__file__).parents[1] / "ort_optim" / "kernels" / "src"
 SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 CPU = ["-DORT_OPTIM_ISA=baseline", *sorted(SOURCES.glob("cpu/*.cpp"))]
 STAND_IN = [f"-I{NATIVE}", "-pthread", "-x", "c++", SOURCES / "cuda/backend.cu"]
+HOSTS = {}
 
 
 def require(*programs):
@@ -40,10 +40,14 @@ def build(folder, compiler="g++", flags=(), sources=None):
     return [folder / "host", folder / "library.so"]
 
 
-@functools.cache
 def command_for(target, folders):
     """The command line of a host with the kernels that `target` names, and its environment."""
-    folder = folders.mktemp(target)
+    if target not in HOSTS:
+        HOSTS[target] = _host(target, folders.mktemp(target))
+    return HOSTS[target]
+
+
+def _host(target, folder):
     if target == "cpu-sanitized":
         return build(folder, flags=SANITIZE, sources=CPU), {}
     if target == "cuda-stand-in":

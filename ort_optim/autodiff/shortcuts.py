@@ -178,7 +178,8 @@ def _gelu(context: _Context, node: View) -> onnx.NodeProto | None:
         factors = [(inner, 0), (inner, 1), (node, 1 - side)] if inner else []
         rest = [(view, i) for view, i in factors if not _is(view, i, 0.5)]
         for (view, i), (other, j) in (rest, rest[::-1]) if len(rest) == 2 else ():
-            add, x = view.source(i, "Add"), _origin(other, j)
+            add, x = view.source(i, "Add", "Sum"), _origin(other, j)
+            add = add if add and len(add.proto.input) == 2 else None
             erf = add and next((add.source(k, "Erf") for k in (0, 1) if _is(add, 1 - k, 1)), None)
             scaled = erf and erf.source(0, "Div", "Mul")
             if not scaled or _origin(scaled, 0) != x or not node.body.shapes.dims(x):
