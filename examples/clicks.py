@@ -9,7 +9,6 @@ dropout. Both runs start from the same weights and see the same batches; their d
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
 
 import movielens
 import numpy as np
@@ -67,14 +66,10 @@ def load_batches() -> tuple[list[Batch], Batch, tuple[int, int, int]]:
 
 
 def main() -> None:
-    batches, (held_inputs, held_clicks), sizes = load_batches()
+    batches, held, sizes = load_batches()
 
-    def report(name: str, step: Callable, predict: Callable) -> None:
-        start = time.perf_counter()
-        for inputs, clicks in batches:
-            step(inputs, clicks)
+    def report(name: str, auc: float, start: float) -> None:
         seconds = time.perf_counter() - start
-        auc = roc_auc_score(held_clicks, predict(held_inputs))
         print(f"{name}: AUC {auc:.4f} after {len(batches)} steps in {seconds:.1f} s")
 
     torch.manual_seed(0)
@@ -82,16 +77,16 @@ def main() -> None:
     model = export(module, batches[0][0])
     trainer = oo.Trainer(model, oo.Adagrad(lr=RATE), loss="bce_with_logits")
     print(trainer.summary(), end="\n\n")
-    report("Trainer", trainer.step, trainer.predict)
+    start = time.perf_counter()
+    history = trainer.fit(batches, validation=[held], metrics=["auc"])
+    report("Trainer", history["val_auc"][-1], start)
 
-    optimizer = torch.optim.Adagrad(module.parameters(), lr=RATE)
-
-    def step(inputs: dict[str, torch.Tensor], clicks: torch.Tensor) -> None:
+    optimizer, start = torch.optim.Adagrad(module.parameters(), lr=RATE), time.perf_counter()
+    for inputs, clicks in batches:
         optimizer.zero_grad()
         nn.functional.binary_cross_entropy_with_logits(module(**inputs), clicks).backward()
         optimizer.step()
-
-    report("PyTorch", step, lambda inputs: module.eval()(**inputs).detach())
+    report("PyTorch", roc_auc_score(held[1], module.eval()(**held[0]).detach()), start)
 
 
 if __name__ == "__main__":

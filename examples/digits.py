@@ -55,11 +55,14 @@ def main() -> None:
     )
     rule = oo.AdamW(lr=3e-3)
     trainer = oo.Trainer(build_model(random), rule, loss="cross_entropy", device=args.device)
-    for epoch in range(1, EPOCHS + 1):
+
+    def epoch(_: int) -> list[tuple[dict[str, np.ndarray], np.ndarray]]:
         batches = np.array_split(random.permutation(len(labels)), len(labels) // BATCH)
-        loss = np.mean([trainer.step({"image": images[rows]}, labels[rows]) for rows in batches])
-        right = trainer.predict({"image": held_images}).argmax(axis=1) == held_labels
-        print(f"epoch {epoch:2}  loss {loss:.4f}  held-out accuracy {right.mean():.4f}")
+        return [({"image": images[rows]}, labels[rows]) for rows in batches]
+
+    held = [({"image": held_images}, held_labels)]
+    history = trainer.fit(epoch, epochs=EPOCHS, validation=held, metrics=["accuracy"])
+    print(f"loss {history['loss'][-1]:.4f}, held-out accuracy {history['val_accuracy'][-1]:.4f}")
 
     args.out.mkdir(parents=True, exist_ok=True)
     trainer.export(args.out / "digits.onnx")

@@ -14,42 +14,14 @@ from pathlib import Path
 
 import movielens
 import numpy as np
-import onnx
 from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+from tokenizers import Encoding, Tokenizer
 
 import ort_optim as oo
 
 REPOSITORY = "Xenova/all-MiniLM-L6-v2"
 GENRES = ["Comedy", "Documentary", "Drama", "Horror"]
-WIDTH, BATCH = 384, 32
-
-# Averages the tokens that the mask keeps, and scores each genre.
-HEAD = """
-head (float[batch, length, 384] last_hidden_state, int64[batch, length] attention_mask)
-    => (float[batch, classes] logits) {
-    kept = Cast <to = 1> (attention_mask)
-    kept_count = ReduceMean <axes = [1]> (kept)
-    shares = Div (kept, kept_count)
-    token_shares = Unsqueeze <axes = [2]> (shares)
-    weighted = Mul (last_hidden_state, token_shares)
-    pooled = ReduceMean <axes = [1], keepdims = 0> (weighted)
-    logits = Gemm (pooled, classifier_weight, classifier_bias)
-}
-"""
-
-
-def classifier(classes: int) -> onnx.ModelProto:
-    """The encoder as published, at opset 11, with `HEAD` on top."""
-    model = onnx.load(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
-    head = onnx.parser.parse_graph(HEAD)
-    model.graph.node.extend(head.node)
-    del model.graph.output[:]
-    model.graph.output.extend(head.output)
-    weight = 0.02 * np.random.default_rng(0).standard_normal((WIDTH, classes), np.float32)
-    for name, array in (("weight", weight), ("bias", np.zeros(classes, np.float32))):
-        model.graph.initializer.append(onnx.numpy_helper.from_array(array, f"classifier_{name}"))
-    return model
+BATCH = 32
 
 
 def labelled_titles(random: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -60,14 +32,8 @@ def labelled_titles(random: np.random.Generator) -> tuple[np.ndarray, np.ndarray
     return films["title"].to_numpy()[chosen], marks[chosen].argmax(axis=1)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    parser.add_argument("--epochs", type=int, default=2)
-    parser.add_argument("--films", type=int, help="use only this many")
-    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
-    parser.add_argument("--out", type=Path, default=Path("out"))
-    args = parser.parse_args()
-
+def fine_tune(backbone: Path, args: argparse.Namespace, lora: oo.LoRA | None = None) -> float:
+    """Train a classifier on the encoder, write it to `args.out`, and return its accuracy."""
     random = np.random.default_rng(0)
     titles, labels = (column[: args.films] for column in labelled_titles(random))
     test, train = np.split(np.arange(len(titles)), [len(titles) // 10])
@@ -75,47 +41,56 @@ def main() -> None:
     tokenizer.enable_truncation(32)
     tokenizer.enable_padding()
 
-    def encode(films: np.ndarray) -> dict[str, list[list[int]]]:
-        encoded = tokenizer.encode_batch(list(titles[films]))
-        return {
-            "input_ids": [title.ids for title in encoded],
-            "attention_mask": [title.attention_mask for title in encoded],
-            "token_type_ids": [title.type_ids for title in encoded],
-        }
+    def batches(films: np.ndarray) -> list[tuple[list[Encoding], np.ndarray]]:
+        parts = np.array_split(films, math.ceil(len(films) / BATCH))
+        return [(tokenizer.encode_batch(list(titles[part])), labels[part]) for part in parts]
 
-    batches = math.ceil(len(train) / BATCH)
-    steps = args.epochs * batches
+    steps = args.epochs * math.ceil(len(train) / BATCH)
 
     def schedule(peak: float) -> oo.LinearLR:
         return oo.LinearLR(initial_lr=peak, warmup_step_count=steps // 10, total_step_count=steps)
 
     rules = {
-        "*word_embeddings*": oo.RowwiseAdagrad(lr=schedule(2e-3)),
-        "classifier_*": oo.AdamW(lr=schedule(2e-3)),
-        "*": oo.AdamW(lr=schedule(5e-5)),
+        "head.*": oo.AdamW(lr=schedule(2e-3)),
+        "*": oo.AdamW(lr=schedule(1e-3 if lora else 5e-5)),
     }
-    model = classifier(len(GENRES))
-    trainer = oo.Trainer(model, rules, loss="cross_entropy", clip_norm=1.0, device=args.device)
-    print(f"{len(train)} titles, {len(trainer.params)} tensors, {trainer.kernels} kernels")
+    if lora is None:
+        rules = {"*word_embeddings*": oo.RowwiseAdagrad(lr=schedule(2e-3)), **rules}
+    trainer = oo.Trainer(
+        oo.with_head(backbone, "last_hidden_state", outputs=len(GENRES)),
+        rules, loss="cross_entropy", lora=lora, clip_norm=1.0, device=args.device,
+    )  # fmt: skip
+    print(f"{len(train)} titles, {len(trainer.state)} tensors to train, {trainer.kernels} kernels")
 
-    for epoch in range(1, args.epochs + 1):
-        losses = []
-        for films in np.array_split(random.permutation(train), batches):
-            losses.append(trainer.step(encode(films), labels[films]))
-            if trainer.step_count % 50 == 0:
-                print(
-                    f"  step {trainer.step_count}/{steps}  loss {np.mean(losses[-50:]):.3f}",
-                    flush=True,
-                )
-        accuracy = np.mean(trainer.predict(encode(test)).argmax(axis=1) == labels[test])
-        print(f"epoch {epoch}: loss {np.mean(losses):.3f}, held-out accuracy {accuracy:.1%}")
+    def report(epoch: int, measures: dict[str, float]) -> None:
+        loss, accuracy = measures["loss"], measures["val_accuracy"]
+        print(f"epoch {epoch + 1}: loss {loss:.3f}, held-out accuracy {accuracy:.1%}", flush=True)
 
+    history = trainer.fit(
+        lambda _: batches(random.permutation(train)),
+        epochs=args.epochs, validation=batches(test), metrics=["accuracy"], callback=report,
+    )  # fmt: skip
     commonest = np.bincount(labels[train]).argmax()
     print(f"always answering {GENRES[commonest]} scores {np.mean(labels[test] == commonest):.1%}")
     args.out.mkdir(parents=True, exist_ok=True)
-    trainer.export(args.out / "minilm-genres.onnx")
-    print(f"wrote {args.out / 'minilm-genres.onnx'}")
+    path = args.out / f"minilm-genres{'-lora' if lora else ''}.onnx"
+    trainer.export(path)
+    print(f"wrote {path}", flush=True)
+    return history["val_accuracy"][-1]
+
+
+def parse_arguments(description: str) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=description.partition("\n")[0])
+    parser.add_argument("--epochs", type=int, default=2)
+    parser.add_argument("--films", type=int, help="use only this many")
+    parser.add_argument("--device", default="cpu", help="cpu, cuda or cuda:N")
+    parser.add_argument("--out", type=Path, default=Path("out"))
+    return parser.parse_args()
+
+
+def download() -> Path:
+    return Path(hf_hub_download(REPOSITORY, "onnx/model.onnx"))
 
 
 if __name__ == "__main__":
-    main()
+    fine_tune(download(), parse_arguments(__doc__))

@@ -92,21 +92,18 @@ def main() -> None:
         predicted = trainer.predict({"user": test.users, "item": test.items})
         return float(np.sqrt(np.mean((predicted.clip(0.5, 5) - test.ratings) ** 2)))
 
-    rates, errors = [], [held_out_rmse()]
-    start = time.perf_counter()
-    for epoch in range(1, args.epochs + 1):
-        total = 0.0
-        for batch in train.batches(BATCH, random):
-            rates.append(trainer.get_learning_rate())
-            total += trainer.step(
-                {"user": batch.users, "item": batch.items, "rating": batch.ratings}
-            )
+    def epoch(_: int) -> list[dict[str, np.ndarray]]:
+        batches = train.batches(BATCH, random)
+        return [{"user": b.users, "item": b.items, "rating": b.ratings} for b in batches]
+
+    def report(number: int, measures: dict[str, float]) -> None:
         errors.append(held_out_rmse())
         print(
-            f"epoch {epoch:2}/{args.epochs}  rate {rates[-1]:.4f}  "
-            f"loss {total / len(train.ratings):.4f}  held-out {errors[-1]:.4f}",
-            flush=True,
+            f"epoch {number + 1:2}  loss {measures['loss'] / BATCH:.4f}  held-out {errors[-1]:.4f}"
         )
+
+    errors, start = [held_out_rmse()], time.perf_counter()
+    trainer.fit(epoch, epochs=args.epochs, callback=report)
     seconds = time.perf_counter() - start
 
     baseline = float(np.sqrt(np.mean((mean - test.ratings) ** 2)))
@@ -116,7 +113,8 @@ def main() -> None:
     )
     args.out.mkdir(parents=True, exist_ok=True)
     stem = args.out / f"recommender-{args.optimizer}"
-    trainer.export(stem.with_suffix(".onnx"))
+    trainer.export(stem.with_suffix(".onnx"), outputs=["prediction"])
+    rates = [cycle(step) for step in range(steps)]
     plot_curves(stem.with_suffix(".png"), f"{type(rule).__name__} on MovieLens", errors, rates)
     print(f"wrote {stem}.onnx and {stem}.png")
 

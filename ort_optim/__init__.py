@@ -5,9 +5,12 @@ import ort_optim.autodiff.rules
 import ort_optim.recorder
 import ort_optim.runtime.checkpoint
 import ort_optim.training  # noqa: F401
+from ort_optim.autodiff.criteria import Loss
 from ort_optim.graph.build import build_graph
 from ort_optim.graph.params import Param
 from ort_optim.kernels import library_path
+from ort_optim.model.adapters import LoRA
+from ort_optim.model.heads import with_head
 from ort_optim.rules import (
     SGD,
     Adagrad,
@@ -40,6 +43,8 @@ __all__ = [
     "EnsembleRowwiseAdagrad",
     "LRRangeTest",
     "LinearLR",
+    "LoRA",
+    "Loss",
     "OneCycle",
     "Optimizer",
     "Param",
@@ -53,4 +58,5 @@ __all__ = [
     "build_graph",
     "library_path",
     "schedule_from_config",
+    "with_head",
 ]

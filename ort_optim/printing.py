@@ -1,8 +1,12 @@
-"""Shapes, sizes and tables as text."""
+"""Shapes, sizes, tables and progress as text."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import math
+import shutil
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
 
 
 def shape_text(shape: Sequence[object]) -> str:
@@ -21,3 +25,21 @@ def size_text(count: int) -> str:
         if count >= size:
             return f"{count / size:.1f} {unit}"
     return f"{count} B"
+
+
+class ProgressBar:
+    """One line on standard error that is drawn again and again, if that is a terminal."""
+
+    def __init__(self, title: str, total: int | None) -> None:
+        self._title, self._total, self._drawn = title, total, -math.inf
+        self._shown = sys.stderr is not None and sys.stderr.isatty()
+
+    def update(self, done: int, values: Mapping[str, float], last: bool = False) -> None:
+        if not self._shown or not (last or time.monotonic() > self._drawn + 0.1):
+            return
+        self._drawn, count = time.monotonic(), str(done)
+        if self._total:
+            count = f"[{'#' * min(20 * done // self._total, 20):<20}] {done}/{self._total}"
+        line = "  ".join([self._title, count, *(f"{k} {v:.4g}" for k, v in values.items())])
+        line = f"{line}\n" if last else line[: shutil.get_terminal_size().columns - 1]
+        print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)

@@ -33,7 +33,7 @@ def test_the_recommender_reaches_its_target(optimizer, tmp_path, monkeypatch):
     test = pytest.importorskip("movielens").load_ratings()[1]
     model = str(tmp_path / f"out/recommender-{optimizer}.onnx")
     session = onnxruntime.InferenceSession(model, providers=["CPUExecutionProvider"])
-    feeds = {"user": test.users, "item": test.items, "rating": 0 * test.ratings}
+    feeds = {"user": test.users, "item": test.items}
     predicted = session.run(["prediction"], feeds)[0].clip(0.5, 5)
     rmse = np.sqrt(np.mean((predicted - test.ratings) ** 2))
     assert rmse <= 0.88
@@ -44,21 +44,22 @@ def test_own_gradients_reach_it_too(tmp_path):
     assert number_after("held-out RMSE", run("own_gradients.py", cwd=tmp_path)) <= 0.88
 
 
-def test_minilm_learns(tmp_path):
+def test_minilm_learns_in_full_and_with_adapters(tmp_path):
     pytest.importorskip("tokenizers")
     hub = pytest.importorskip("huggingface_hub")
     try:
         hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     except OSError as error:
         pytest.skip(f"the model cannot be downloaded: {error}")
-    output = run("minilm.py", "--films", "300", "--epochs", "3", cwd=tmp_path)
-    first, _, last = map(float, re.findall(r"epoch \d: loss ([\d.]+)", output))
-    assert last < 0.8 * first
-    session = onnxruntime.InferenceSession(
-        str(tmp_path / "out/minilm-genres.onnx"), providers=["CPUExecutionProvider"]
-    )
-    feeds = {value.name: np.ones((2, 5), np.int64) for value in session.get_inputs()}
-    assert session.run(None, feeds)[0].shape == (2, 4)
+    output = run("lora.py", "--films", "200", "--epochs", "4", cwd=tmp_path)
+    losses = np.float64(re.findall(r"epoch \d: loss ([\d.]+)", output)).reshape(2, 4)
+    assert (losses[:, -1] < 0.8 * losses[:, 0]).all()
+    for name in ("minilm-genres", "minilm-genres-lora"):
+        session = onnxruntime.InferenceSession(
+            str(tmp_path / f"out/{name}.onnx"), providers=["CPUExecutionProvider"]
+        )
+        feeds = {value.name: np.ones((2, 5), np.int64) for value in session.get_inputs()}
+        assert session.run(None, feeds)[0].shape == (2, 4)
 
 
 def test_the_click_model_matches_pytorch(tmp_path):

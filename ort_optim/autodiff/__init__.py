@@ -1,8 +1,9 @@
 """Reverse-mode differentiation of an ONNX inference model into standard operators."""
 
 from ort_optim.autodiff.backward import Gradients, differentiate
+from ort_optim.autodiff.criteria import LOSSES
 from ort_optim.autodiff.forward import prepare
-from ort_optim.autodiff.losses import LOSSES, conform_target
+from ort_optim.autodiff.losses import conform_target
 from ort_optim.autodiff.rows import Rows
 from ort_optim.model.recovery import Forward
 

@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import reduce
+from typing import Literal
 
 import numpy as np
 import onnx
 from onnx import helper
 
-from ort_optim import arguments
-from ort_optim.autodiff import losses, shortcuts
+from ort_optim.autodiff import losses, shortcuts, terms
+from ort_optim.autodiff.criteria import Criterion, Losses, resolve
+from ort_optim.autodiff.losses import Labels
 from ort_optim.autodiff.rows import Pooled, Rows
 from ort_optim.autodiff.sweep import Blocked, Sweep
 from ort_optim.autodiff.tape import Tape, UnknownRank, UnknownRankError
+from ort_optim.autodiff.terms import Term
 from ort_optim.ir import edges, nodes
 from ort_optim.ir.recorder import Recorder, Tensor
 from ort_optim.model import storage
@@ -23,6 +26,9 @@ from ort_optim.model.recovery import Forward
 from ort_optim.names import listed
 
 _MOST_NAMES = 12
+
+# The gradients of the whole loss, or of each of its terms; or no gradients, in evaluation mode.
+Mode = Literal["whole", "apart", "evaluation"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,11 +40,15 @@ class Gradients:
         gradients: For each trainable weight that the loss depends on, a float32 tensor of its
             shape, or `Rows`. None shares memory with a weight, but two may be the same tensor.
         inputs: The data inputs that the nodes read.
-        target: The input that takes the target; None if the model computes its own loss.
+        target: The input that takes the first loss's target; None if it needs none.
         weights: The weights that the nodes read, trained or not.
         statistics: The value after this step of each running statistic that it moves.
         checks: Boolean scalars that are true if the batch is at fault, and what each means.
         declared: The types of the values that kernels make, for the graph's `value_info`.
+        losses: The value of each loss before its weight, by name.
+        labels: The inputs that each of them adds.
+        terms: The loss in parts, each with its own gradients, as the mode asks for them.
+        predictions: In evaluation mode, the first output of each loss.
     """
 
     loss: Tensor
@@ -49,19 +59,25 @@ class Gradients:
     statistics: dict[str, Tensor] = field(default_factory=dict)
     checks: tuple[tuple[Tensor, Check], ...] = ()
     declared: tuple[onnx.ValueInfoProto, ...] = ()
+    losses: dict[str, Tensor] = field(default_factory=dict)
+    labels: tuple[Labels, ...] = ()
+    terms: dict[str, tuple[Term, dict[str, Tensor | Rows]]] = field(default_factory=dict)
+    predictions: tuple[Tensor, ...] = ()
+
+    @property
+    def graph_inputs(self) -> list[onnx.ValueInfoProto]:
+        added = [value for item in self.labels for value in (item.target, item.sample_weight)]
+        return [*self.inputs, *filter(None, added), *self.weights]
 
 
 def differentiate(
     forward: Forward,
     recorder: Recorder,
-    loss: str = "mse",
+    loss: Losses = "mse",
     *,
     output: str | None = None,
     class_axis: int = -1,
     scale: Tensor | None = None,
-    random_key: Callable[[], Tensor] | None = None,
-    ranks: Mapping[str, int] | None = None,
-    fused: Collection[str] = (),
 ) -> Gradients:
     """Record the forward pass in training mode, the loss and the backward pass.
 
@@ -71,109 +87,160 @@ def differentiate(
     Args:
         forward: The model.
         recorder: Where the nodes go.
-        loss: One of `LOSSES`, or the name of a scalar output of the model.
+        loss: One of `LOSSES`, the name of a scalar output, or any other loss of `Trainer`.
         output: The output that is the prediction, if the model has several.
         class_axis: The axis of the classes, for "cross_entropy".
         scale: A float32 scalar of `recorder` that multiplies every gradient.
+    """
+    return record(forward, recorder, resolve(forward, loss, output, class_axis), scale=scale)
+
+
+def record(
+    forward: Forward,
+    recorder: Recorder,
+    criteria: Sequence[Criterion],
+    mode: Mode = "whole",
+    *,
+    scale: Tensor | None = None,
+    random_key: Callable[[], Tensor] | None = None,
+    ranks: Mapping[str, int] | None = None,
+    fused: Collection[str] = (),
+) -> Gradients:
+    """`differentiate`, with more to choose.
+
+    Args:
         random_key: Records the int64 scalar that dropout draws from; by default a random one.
         ranks: Those of values for which neither inference nor the file gives one.
         fused: The operators of ours that the session will have kernels for.
     """
-    training, graph = forward.training, forward.training.graph
-    output = choose_output(forward, loss, output)
-    tape, checks, statistics = _taped(forward, output, ranks)
-    if tape.tensor(output).dtype != np.float32:
-        raise ValueError(f"the output {output!r} is {tape.shapes.dtype(output)}, not a float")
-    if loss in losses.LOSSES:
-        axis = arguments.integer("class_axis", class_axis, at_least=-32, at_most=32)
-        value, target = losses.record(tape, loss, output, axis)
-    else:
-        value, target = _as_scalar(tape, output), None
+    training, evaluating = forward.training, mode == "evaluation"
+    graph = forward.model.graph if evaluating else training.graph
+    outputs = list(dict.fromkeys(name for criterion in criteria for name in criterion.outputs))
+    tape, checks, statistics = _taped(forward, graph, outputs, ranks)
+    values, labels = zip(*(losses.record(tape, criterion) for criterion in criteria), strict=True)
+    shares = zip(values, (criterion.options.weight for criterion in criteria), strict=True)
+    loss = reduce(Tensor.__add__, (v if weight == 1 else v * weight for v, weight in shares))
+    predictions = [tape.tensor(criterion.outputs[0]) for criterion in criteria if evaluating]
     tape.follow()
-    swept = tape.forward
-    if shortcuts.LOOKUP in fused:
-        tables = [name for name, array in forward.weights.items() if array.dtype in storage.FLOATS]
-        swept = shortcuts.take_shortcuts(tape, set(tables), training.norms)
+    added = [value for item in labels for value in (item.target, item.sample_weight) if value]
+    parts = {"": Term(loss, None)}
+    if mode != "whole":
+        data = [value.name for value in (*added, *forward.inputs)]
+        parts = terms.split(tape, loss, data, forward.trainable)
 
-    # Deriving the seed from the loss orders every gradient after the whole forward pass. It also
-    # stops the runtime from simplifying `1 * w` into a gradient that is the weight's own memory.
     factor = tape.recorder.fresh("scale", np.float32)
-    seed = value * 0 + (1 if scale is None else factor)
-    sparse = set(forward.trainable) - forward.roles.dense
-    try:
-        gradients = Sweep(tape, swept, forward.trainable, sparse).run([(value.name, seed)])
-    except Blocked as blocked:
-        raise _refusal(blocked, forward.trainable) from None
-    if not gradients:
-        raise ValueError(
-            f"nothing to train: {output!r} depends differentiably on no weight that is not frozen"
+    gradients: dict[str, dict[str, Tensor | Rows]] = {name: {} for name in parts}
+    if not evaluating:
+        # Deriving the seed from the loss orders every gradient after the whole forward pass. It
+        # also stops ORT from simplifying `1 * w` into a gradient that is the weight's own memory.
+        gradients = _swept(
+            forward, tape, parts, lambda: loss * 0 + (1 if scale is None else factor), fused
         )
+        if not any(gradients.values()):
+            raise ValueError(
+                f"nothing to train: {listed(outputs)} depends differentiably on no weight that is "
+                "not frozen"
+            )
 
-    results = [value.name, *statistics.values(), *(check.flag for check in checks)]
-    results += [tensor.name for g in gradients.values() for tensor in _tensors(g)]
-    body = edges.prune(tape.recorder.nodes, results)
-    read = {name for node in body for name in edges.reads(node)} | gradients.keys()
+    results = [
+        loss,
+        *predictions,
+        *(x for t in parts.values() for x in (t.value, t.count) if x is not None),
+    ]
+    results += [x for each in gradients.values() for g in each.values() for x in _tensors(g)]
+    kept = [*(x.name for x in results), *statistics.values(), *(check.flag for check in checks)]
+    body = edges.prune(tape.recorder.nodes, kept)
+    read = {name for node in body for name in edges.reads(node)}.union(*gradients.values())
     for item in forward.model.graph.input:
         recorder.tensor(item.name, np.float32)
     names = {} if scale is None else {factor.name: scale.name}
     if training.key in read:
         names[training.key] = (_any_key(recorder) if random_key is None else random_key()).name
-    if target is not None:
-        names[target.name] = recorder.claim("target")
-        target = helper.make_value_info(names[target.name], target.type)
-    copies = nodes.renamed(body, recorder, names)
-    nodes.name_all(copies)
-    recorder.nodes.extend(copies)
+
+    def claimed(role: str, value: onnx.ValueInfoProto | None) -> onnx.ValueInfoProto | None:
+        return value and helper.make_value_info(
+            names.setdefault(value.name, recorder.claim(role)), value.type
+        )
 
     def moved(tensor: Tensor) -> Tensor:
         return recorder.tensor(names.get(tensor.name, tensor.name), tensor.dtype)
 
+    labels = tuple(
+        replace(
+            item,
+            **{role: claimed(role, getattr(item, role)) for role in ("target", "sample_weight")},
+        )
+        for item in labels
+    )
+    copies = nodes.renamed(body, recorder, names)
+    nodes.name_all(copies)
+    recorder.nodes.extend(copies)
+    pieces = {
+        name: (
+            Term(moved(term.value), None if term.count is None else moved(term.count)),
+            {weight: _moved(g, moved) for weight, g in gradients[name].items()},
+        )
+        for name, term in parts.items()
+    }
     used = [item for item in graph.input if item.name in read and item.name != training.key]
     return Gradients(
-        moved(value),
-        {name: _moved(g, moved) for name, g in gradients.items()},
+        moved(loss),
+        pieces[""][1] if mode == "whole" else {},
         tuple(item for item in used if item.name not in forward.weights),
-        target,
+        labels[0].target,
         tuple(item for item in used if item.name in forward.weights),
         {n: recorder.tensor(names[new], forward.weights[n].dtype) for n, new in statistics.items()},
         tuple((recorder.tensor(names[check.flag], np.bool_), check) for check in checks),
         tuple(
             helper.make_value_info(names[v.name], v.type) for v in tape.declared if v.name in names
         ),
+        {criterion.name: moved(value) for criterion, value in zip(criteria, values, strict=True)},
+        labels,
+        pieces,
+        tuple(map(moved, predictions)),
     )
 
 
-def choose_output(forward: Forward, loss: str, output: str | None) -> str:
-    """The output that is the loss, or that the loss is taken of."""
-    declared = {
-        value.name: value.type.tensor_type.elem_type for value in forward.model.graph.output
-    }
-    outputs = list(declared)
-    if arguments.choice("loss", loss, [*losses.LOSSES, *outputs]) not in losses.LOSSES:
-        if output not in (None, loss):
-            raise ValueError(f"output={output!r} has no use when the loss is the output {loss!r}")
-        return loss
-    floats = [
-        n for n in outputs if storage.DTYPES.get(declared[n], np.dtype(bool)) in storage.FLOATS
-    ]
-    if output is None and len(floats or outputs) > 1:
-        raise ValueError(f"the model has the outputs {outputs}; name the prediction with output=")
-    return arguments.choice("output", (floats or outputs)[0] if output is None else output, outputs)
+def _swept(
+    forward: Forward,
+    tape: Tape,
+    parts: Mapping[str, Term],
+    record_seed: Callable[[], Tensor],
+    fused: Collection[str],
+) -> dict[str, dict[str, Tensor | Rows]]:
+    """The gradients of each part."""
+    body = tape.forward
+    if shortcuts.LOOKUP in fused:
+        tables = [name for name, array in forward.weights.items() if array.dtype in storage.FLOATS]
+        body = shortcuts.take_shortcuts(tape, set(tables), forward.training.norms)
+    seed, sparse = record_seed(), set(forward.trainable) - forward.roles.dense
+    try:
+        return {
+            name: Sweep(tape, body, forward.trainable, sparse).run([(term.value.name, seed)])
+            for name, term in parts.items()
+        }
+    except Blocked as blocked:
+        raise _refusal(blocked, forward.trainable) from None
 
 
 def _taped(
-    forward: Forward, output: str, ranks: Mapping[str, int] | None
+    forward: Forward,
+    graph: onnx.GraphProto,
+    outputs: Sequence[str],
+    ranks: Mapping[str, int] | None,
 ) -> tuple[Tape, list[Check], dict[str, str]]:
-    """The nodes behind `output`, with the checks and running statistics that belong to them."""
+    """The nodes behind `outputs`, with the checks and running statistics that belong to them."""
     training = forward.training
-    body = edges.prune(training.graph.node, [output])
+    body = edges.prune(graph.node, outputs)
     made = {name for node in body for name in node.output}
     checks = checks_of(forward.checks, body)
-    statistics = {name: new for name, (new, layers) in training.statistics.items() if layers & made}
-    results = [output, *statistics.values(), *(check.flag for check in checks)]
-    tape = Tape(training.graph, results, forward.model.opset_import[0].version, ranks)
+    moving = training.statistics if graph is training.graph else {}
+    statistics = {name: new for name, (new, layers) in moving.items() if layers & made}
+    results = [*outputs, *statistics.values(), *(check.flag for check in checks)]
+    tape = Tape(graph, results, forward.model.opset_import[0].version, ranks)
     tape.padding.update(training.padding)
     tape.bags.update(training.bags)
+    tape.straight_through = bool(forward.roles.adapters)
     return tape, checks, statistics
 
 
@@ -193,16 +260,6 @@ def _refusal(blocked: Blocked, trainable: Sequence[str]) -> ValueError:
 def _any_key(recorder: Recorder) -> Tensor:
     draw = recorder.op("RandomUniform", shape=[1], high=2.0**24)
     return draw.cast(np.int64).op("Reshape", [])
-
-
-def _as_scalar(tape: Tape, output: str) -> Tensor:
-    dims = tape.shapes.dims(output) or ()
-    if math.prod(size for size in dims if isinstance(size, int)) != 1:
-        shape = [size if isinstance(size, int) else "any" for size in dims]
-        raise ValueError(f"the loss {output!r} must be a scalar, but has shape {shape}")
-    scalar = tape.tensor(output).op("Reshape", [])
-    tape.recorder.nodes[-1].name = "the loss must be a scalar"
-    return scalar
 
 
 def _tensors(g: Tensor | Rows) -> list[Tensor]:

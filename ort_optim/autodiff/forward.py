@@ -16,7 +16,7 @@ def prepare(
     """Load `model`, which is left as it is.
 
     Args:
-        model: A model or its path.
+        model: A model, its bytes or its path.
         frozen: Names or globs of initializers not to train.
         trainable: Names or globs of float initializers to train although they look like
             constants. `frozen` wins over it.
@@ -24,5 +24,7 @@ def prepare(
     return prepared(model, Choices(frozen=frozen, trainable=trainable))
 
 
-def prepared(model: storage.Source, choices: Choices, *, loadable: bool = False) -> Forward:
-    return recover(model, choices, {*DERIVATIVES, *STOPS}, loadable=loadable)
+def prepared(
+    model: storage.Source, choices: Choices, *, loadable: bool = False, seed: int = 0
+) -> Forward:
+    return recover(model, choices, {*DERIVATIVES, *STOPS}, loadable=loadable, seed=seed)

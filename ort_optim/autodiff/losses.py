@@ -1,160 +1,303 @@
-"""The built-in losses. Each is a mean, recorded as forward nodes and differentiated with them."""
+"""The formulas of the losses, recorded as forward nodes and differentiated with them."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import zip_longest
 
 import numpy as np
 import onnx
 from numpy.typing import ArrayLike
 
+from ort_optim.autodiff.criteria import FUNCTION, OWN, Criterion
+from ort_optim.autodiff.probabilities import before_sigmoid, before_softmax, checked_class_axis
 from ort_optim.autodiff.tape import Tape, UnknownRankError
-from ort_optim.ir.recorder import Tensor, exactly, value_info
+from ort_optim.ir.recorder import Tensor, count_up_to, exactly, value_info
 from ort_optim.model import storage
-from ort_optim.model.body import Body
-from ort_optim.model.shapes import Dims, Size
-from ort_optim.model.stability import RESHAPES, behind, is_one
+from ort_optim.model.shapes import Dims
+from ort_optim.model.stability import stable_logarithm
 
 IGNORE_INDEX = -100
 
 
-def _mse(prediction: Tensor, target: Tensor) -> Tensor:
-    error = prediction - target
-    return error * error
+@dataclass(frozen=True)
+class Labels:
+    """The inputs that a loss adds. With `probability`, it found logits behind the prediction."""
+
+    target: onnx.ValueInfoProto | None
+    sample_weight: onnx.ValueInfoProto | None
+    probability: bool
 
 
-def _bce_with_logits(logits: Tensor, target: Tensor) -> Tensor:
-    return target * (-logits).op("Softplus") + (1 - target) * logits.op("Softplus")
+def record(tape: Tape, criterion: Criterion) -> tuple[Tensor, Labels]:
+    """The loss as a float32 scalar, before its weight."""
+    for output in criterion.outputs:
+        if tape.tensor(output).dtype != np.float32:
+            raise ValueError(f"the output {output!r} is {tape.shapes.dtype(output)}, not a float")
+    site = _Site(tape, criterion)
+    value = _FORMULAS[criterion.kind](site)
+    tape.follow()
+    return value, Labels(
+        site.inputs.get("target"), site.inputs.get("sample_weight"), site.probability
+    )
 
 
-_POINTWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "mse": _mse,
-    "bce_with_logits": _bce_with_logits,
-}
-LOSSES = (*_POINTWISE, "cross_entropy")
+class _Site:
+    """What a formula works with."""
+
+    def __init__(self, tape: Tape, criterion: Criterion) -> None:
+        self.tape, self.criterion, self.options = tape, criterion, criterion.options
+        self.output = criterion.outputs[0]
+        self.predictions = [tape.tensor(name) for name in criterion.outputs]
+        self.inputs: dict[str, onnx.ValueInfoProto] = {}
+        self.probability = False
+
+    def dims(self, value: Tensor) -> Dims:
+        self.tape.follow()
+        if (dims := self.tape.shapes.dims(value.name)) is None:
+            raise UnknownRankError(
+                f"the rank of {self.output!r} is not known before the model runs"
+            )
+        return dims
+
+    def logits(self, found: Tensor | None) -> Tensor:
+        self.probability = found is not None
+        return self.predictions[0] if found is None else found
+
+    def with_target(self, prediction: Tensor) -> tuple[Tensor, Tensor]:
+        """The prediction, and a target of the same shape."""
+        shaped = self.predictions[0]
+        if self.tape.shapes.dims(self.output) is None and not self.tape.shapes.can_ask:
+            # After a Squeeze without axes, the rank depends on the batch size.
+            shaped = prediction = prediction.op("Reshape", [-1])
+        return prediction, self.input("target", self.dims(shaped), np.float32)
+
+    def input(self, role: str, dims: Dims | int, dtype: type) -> Tensor:
+        """A new input of any shape of that rank, or one that fails unless it is exactly `dims`."""
+        tape, value = self.tape, self.tape.recorder.fresh(role, dtype)
+        sizes = [None] * dims if isinstance(dims, int) else dims
+        self.inputs[role] = value_info(value, [s if isinstance(s, int) else None for s in sizes])
+        tape.shapes.declare([self.inputs[role]])
+        if isinstance(dims, int):
+            return value
+        return self.fitted(value, dims, f"the {role}'s shape must fit the prediction's")
+
+    def demands(self, message: str) -> None:
+        """Say what a failure of the latest node means. ORT's error quotes its name."""
+        self.tape.recorder.nodes[-1].name = self.tape.recorder.claim(message)
+
+    def fitted(self, value: Tensor, dims: Dims, message: str) -> Tensor:
+        if not any(isinstance(size, str) for size in dims):
+            return value
+        checked = exactly(value, self.tape.vector(dims))
+        self.demands(message)
+        self.tape.follow()
+        self.tape.shapes.assume(checked.name, dims)
+        return checked
+
+    def per_class(self, option: str, dims: Dims, axis: int) -> Tensor:
+        """An option's weights as a vector, which must be as long as `axis`."""
+        weights, size = getattr(self.options, option), dims[axis] if dims else 1
+        if isinstance(size, int) and size != len(weights):
+            raise ValueError(
+                f"{option} has {len(weights)} entries, and {self.output!r} has {size} classes"
+            )
+        vector = self.tape.recorder.constant(weights, np.float32)
+        return self.fitted(vector, (size,), f"{option} must have an entry for each class")
+
+    def weighted(self, losses: Tensor) -> Tensor:
+        """Each of `losses` times its sample's weight."""
+        if (rank := self.criterion.weight_rank) is None:
+            return losses
+        dims = self.dims(losses)
+        if rank > len(dims) and not dims:
+            raise ValueError(
+                f"sample_weight needs a loss for each sample, but that of {self.output!r} is one "
+                "number; a function should leave out its mean"
+            )
+        weights = self.input("sample_weight", dims[:rank], np.float32)
+        spare = list(range(rank, len(dims)))
+        return losses * (weights.op("Unsqueeze", spare) if spare else weights)
+
+    def mean(self, losses: Tensor) -> Tensor:
+        return self.weighted(losses).mean()
 
 
-def record(
-    tape: Tape, loss: str, output: str, class_axis: int
-) -> tuple[Tensor, onnx.ValueInfoProto]:
-    """Record `loss` of the model's `output`. Returns it and the input that takes the target."""
-    prediction, dims = tape.tensor(output), tape.shapes.dims(output)
-    if loss in _POINTWISE:
-        if loss == "bce_with_logits":
-            logits = before_sigmoid(tape, output)
-            prediction = prediction if logits is None else logits
-            tape.follow()
-        if dims is None and tape.shapes.can_ask:
-            raise UnknownRankError(f"the rank of {output!r} is not known before the model runs")
-        if dims is None:  # After a Squeeze without axes, the rank depends on the batch size.
-            prediction = prediction.op("Reshape", [-1])
-            tape.follow()
-            dims = tape.shapes.dims(prediction.name) or ()
-        target, declared = _target(tape, dims, np.float32)
-        return _POINTWISE[loss](prediction, target).op("ReduceMean", keepdims=0), declared
+def _mse(site: _Site) -> Tensor:
+    error = Tensor.__sub__(*site.with_target(site.predictions[0]))
+    return site.mean(error * error)
 
-    axis = checked_class_axis(output, dims, class_axis)
-    assert dims is not None
-    target, declared = _target(tape, dims[:axis] + dims[axis + 1 :], np.int64)
+
+def _l1(site: _Site) -> Tensor:
+    return site.mean(abs(Tensor.__sub__(*site.with_target(site.predictions[0]))))
+
+
+def _huber(site: _Site) -> Tensor:
+    error, delta = Tensor.__sub__(*site.with_target(site.predictions[0])), site.options.delta
+    slope = error.op("Clip", -delta, delta)
+    return site.mean(slope * (error - 0.5 * slope))
+
+
+def _bce_with_logits(site: _Site) -> Tensor:
+    logits, target = site.with_target(site.logits(before_sigmoid(site.tape, site.output)))
+    if smoothing := site.options.label_smoothing:
+        target = target * (1 - smoothing) + smoothing / 2
+    positive = target
+    if (weights := site.options.pos_weight) is not None:
+        single = len(weights) == 1
+        positive = target * (
+            weights[0] if single else site.per_class("pos_weight", site.dims(target), -1)
+        )
+    return site.mean(positive * (-logits).op("Softplus") + (1 - target) * logits.op("Softplus"))
+
+
+def _cross_entropy(site: _Site) -> Tensor:
+    tape, smoothing = site.tape, site.options.label_smoothing
+    axis = checked_class_axis(site.output, tape.shapes.dims(site.output), site.criterion.class_axis)
+    dims = site.dims(site.predictions[0])
     classes = tape.vector([dims[axis]]).op("Squeeze")
-    logits = before_softmax(tape, output, axis)
-    return _cross_entropy(prediction if logits is None else logits, target, axis, classes), declared
+    log_p = site.logits(before_softmax(tape, site.output, axis)).op("LogSoftmax", axis=axis)
+    weights = None
+    if site.options.class_weight is not None:
+        weights = site.per_class("class_weight", dims, axis)
+        log_p = log_p * weights.op("Reshape", [-1] + [1] * (len(dims) - 1 - axis))
 
+    def smoothed(picked: Tensor) -> Tensor:
+        return picked * (1 - smoothing) + log_p.mean(axis) * smoothing if smoothing else picked
 
-def checked_class_axis(output: str, dims: Sequence[Size] | None, class_axis: int) -> int:
-    """The axis of the classes, counted from the front."""
-    if not dims or not -len(dims) <= class_axis < len(dims):
-        raise (UnknownRankError if dims is None else ValueError)(
-            f"cross_entropy needs classes on axis {class_axis} of {output!r}, "
-            f"whose rank is {'not known' if dims is None else len(dims)}"
-        )
-    if dims[class_axis] == 1:
-        raise ValueError(f"{output!r} has one class, so nothing to learn; use bce_with_logits")
-    return class_axis % len(dims)
-
-
-def before_sigmoid(body: Body, name: str) -> Tensor | None:
-    """The logits, if `name` holds their sigmoid."""
-    return behind(body, name, RESHAPES, lambda n: n.x if n.proto.op_type == "Sigmoid" else None)
-
-
-def before_softmax(body: Body, name: str, axis: int) -> Tensor | None:
-    """The logits, if `name` holds probabilities along `axis`."""
-    node = body.writer(name, "Softmax", "Concat", *RESHAPES, past=())
-    dims, given = body.shapes.dims(name), node and node.known_dims()
-    if node is None or not dims or not given:
-        return None
-    op_type = node.proto.op_type
-    if op_type == "Softmax":  # Before opset 13, it works on all the axes from its own on.
-        flattens = body.shapes.opset < 13
-        own = node.attributes.get("axis", 1 if flattens else -1) % len(dims)
-        return node.x if own == axis and not (flattens and axis < len(dims) - 1) else None
-    if op_type == "Concat":  # Two classes as [1 - p, p].
-        rest, p = node.source(0, "Sub"), node.has(1) and node.source(1, "Sigmoid")
-        same = (
-            rest
-            and is_one(rest, 0)
-            and (q := rest.source(1, "Sigmoid"))
-            and p
-            and q.proto is p.proto
-        )
-        if not (p and same and dims[axis] == 2 and given[axis] == 1):
-            return None
-        return (p.x * 0).op("Concat", p.x, axis=axis)
-    if op_type == "Transpose":
-        places = [node.attributes.get("perm", range(len(dims))[::-1])[axis]]
-    else:  # An axis survives a reshape if it keeps its size, and so does all that follows it.
-        places = [i for i in range(len(given)) if _tail(given, i) == _tail(dims, axis)]
-    logits = before_softmax(body, node.proto.input[0], places[0]) if places else None
-    return logits if logits is None or op_type == "Cast" else node.again(logits)
-
-
-def _tail(dims: Dims, axis: int) -> tuple[Size, list[Size]]:
-    return dims[axis], [size for size in dims[axis + 1 :] if size != 1]
-
-
-def _cross_entropy(logits: Tensor, target: Tensor, axis: int, classes: Tensor) -> Tensor:
+    if site.criterion.soft:
+        return site.mean(-smoothed((site.input("target", dims, np.float32) * log_p).sum(axis)))
+    target = site.input("target", dims[:axis] + dims[axis + 1 :], np.int64)
     counted = ~target.equals(IGNORE_INDEX)
     labels = target * counted.cast(np.int64)
     invalid = (labels < 0) | (labels >= classes)
     labels = invalid.where(classes, labels)  # ONNX would count a negative class from the end.
-    log_p = logits.op("LogSoftmax", axis=axis)
     picked = log_p.op("GatherElements", labels.op("Unsqueeze", [axis]), axis=axis)
-    logits.recorder.nodes[-1].name = "each target must be a class or -100"
-    total = counted.where(picked.op("Squeeze", [axis]), 0).op("ReduceSum", keepdims=0)
-    count = counted.cast(np.float32).op("ReduceSum", keepdims=0).op("Max", 1)
+    site.demands("each target must be a class or -100")
+    total = site.weighted(counted.where(smoothed(picked.op("Squeeze", [axis])), 0)).sum()
+    shares = counted.cast(np.float32)
+    if weights is not None:
+        shares = shares * weights.op("Gather", invalid.where(np.int64(0), labels))
+    count = shares.sum()
     # A GPU does not check indices, so there a bad class shows as a loss that is not finite.
-    poison = invalid.where(np.float32("nan"), 0).op("ReduceSum", keepdims=0)
-    return total / (poison - count)
+    poison = invalid.where(np.float32("nan"), 0).sum()
+    return (poison - total) / count.equals(0).where(1, count)
 
 
-def _target(tape: Tape, dims: Dims, dtype: type) -> tuple[Tensor, onnx.ValueInfoProto]:
-    """A new input, behind a Reshape that fails unless its shape is exactly `dims`."""
-    target = tape.recorder.fresh("target", dtype)
-    declared = value_info(target, [size if isinstance(size, int) else None for size in dims])
-    tape.shapes.declare([declared])
-    if any(isinstance(size, str) for size in dims):
-        checked = exactly(target, tape.vector(dims))
-        tape.recorder.nodes[-1].name = "the target's shape must fit the prediction's"
+def _bpr(site: _Site) -> Tensor:
+    def table(scores: Tensor) -> Tensor:
+        """A row a sample."""
+        return scores.op("Flatten", axis=1) if site.dims(scores) else scores.op("Reshape", [1, 1])
+
+    first, *second = map(table, site.predictions)
+    samples, width = site.dims(first)
+    if second:
+        negatives, message = site.dims(second[0])[1], "bpr's two outputs must be of like shapes"
+        if isinstance(width, int) and isinstance(negatives, int) and width not in (1, negatives):
+            raise ValueError(
+                f"{message}: {width} positive scores a sample, and {negatives} negative"
+            )
+        lead = first - site.fitted(second[0], (samples, negatives), message)
+    elif width == 1:
+        lead = first
+    else:
+        lead = first.op("Slice", [0], [1], [1]) - first.op("Slice", [1], [2**62], [1])
+    return site.mean((-lead).op("Softplus"))
+
+
+def _in_batch_softmax(site: _Site) -> Tensor:
+    for name, value in zip(site.criterion.outputs, site.predictions, strict=True):
+        if len(site.dims(value)) != 2:
+            raise ValueError(
+                "in_batch_softmax needs scores [batch, candidates], or two outputs [batch, width]; "
+                f"{name!r} has rank {len(site.dims(value))}"
+            )
+    scores, *items = site.predictions
+    scores = scores.op("Gemm", items[0], transB=1) if items else scores
+    log_p = (scores / site.options.temperature).op("LogSoftmax", axis=1)
+    rows = site.dims(scores)[:1]
+    own = count_up_to(site.tape.vector(rows)).op("Unsqueeze", [1])
+    picked = log_p.op("GatherElements", own, axis=1)
+    site.demands("in_batch_softmax must have a candidate for each query")
+    picked = site.tape.reshape(picked, rows)
+    if smoothing := site.options.label_smoothing:
+        picked = picked * (1 - smoothing) + log_p.mean(1) * smoothing
+    return site.mean(-picked)
+
+
+def _own(site: _Site) -> Tensor:
+    dims = site.tape.shapes.dims(site.output) or ()
+    if math.prod(size for size in dims if isinstance(size, int)) != 1:
+        shape = [size if isinstance(size, int) else "any" for size in dims]
+        raise ValueError(f"the loss {site.output!r} must be a scalar, but has shape {shape}")
+    scalar = site.predictions[0].op("Reshape", [])
+    site.demands("the loss must be a scalar")
+    return scalar
+
+
+def _function(site: _Site) -> Tensor:
+    tape, function, given = site.tape, site.options.kind, list(site.predictions)
+    if site.criterion.target_rank is not None:
+        given.append(site.input("target", site.criterion.target_rank, np.float32))
+    elif site.criterion.takes_target:
+        given[0], target = site.with_target(given[0])
+        given.append(target)
+    tape.follow()
+    assert callable(function)
+    body, losses = tape.recorder.aside(partial(function, *given))
+    if not isinstance(losses, Tensor) or losses.dtype != np.float32:
+        got = losses.dtype if isinstance(losses, Tensor) else type(losses).__name__
+        raise TypeError(
+            f"a loss function must return a float32 tensor made from its arguments, got {got}"
+        )
+    for node in body:
+        stable = tape.replacement(node, stable_logarithm) if node.op_type == "Log" else None
+        tape.recorder.nodes.extend(stable or [node])
         tape.follow()
-        tape.shapes.assume(checked.name, dims)
-        target = checked
-    return target, declared
+    return site.mean(losses)
+
+
+_FORMULAS: dict[str, Callable[[_Site], Tensor]] = {
+    "mse": _mse,
+    "l1": _l1,
+    "huber": _huber,
+    "bce_with_logits": _bce_with_logits,
+    "cross_entropy": _cross_entropy,
+    "bpr": _bpr,
+    "in_batch_softmax": _in_batch_softmax,
+    OWN: _own,
+    FUNCTION: _function,
+}
 
 
 def conform_target(declared: onnx.ValueInfoProto, target: ArrayLike) -> np.ndarray:
     """`target` in the type and rank of `Gradients.target`: [batch] and [batch, 1] both serve."""
-    array = np.asarray(target)
+    return conformed("target", declared, target)
+
+
+def sizes_of(declared: onnx.ValueInfoProto) -> list[int | None]:
+    dims = declared.type.tensor_type.shape.dim
+    return [dim.dim_value if dim.HasField("dim_value") else None for dim in dims]
+
+
+def fits(shape: Sequence[int], sizes: Sequence[int | None]) -> bool:
+    """Whether they agree, once the shorter has trailing axes of 1."""
+    pairs = zip_longest(sizes, shape, fillvalue=1)
+    return all(size in (None, given) for size, given in pairs)
+
+
+def conformed(what: str, declared: onnx.ValueInfoProto, labels: ArrayLike) -> np.ndarray:
+    array, sizes = np.asarray(labels), sizes_of(declared)
     dtype = storage.DTYPES[declared.type.tensor_type.elem_type]
     if dtype.kind == "i" and array.dtype.kind not in "iu":
-        raise TypeError(f"target must hold integer classes, got {array.dtype}")
+        raise TypeError(f"{what} must hold integer classes, got {array.dtype}")
     if array.dtype.kind not in "biuf" and array.dtype not in storage.FLOATS:
-        raise TypeError(f"target must hold real numbers, got {array.dtype}")
-    dims = declared.type.tensor_type.shape.dim
-    sizes = [dim.dim_value if dim.HasField("dim_value") else None for dim in dims]
-    shape = array.shape + (1,) * (len(sizes) - array.ndim)
-    expected = sizes + [1] * (array.ndim - len(sizes))
-    if any(size not in (None, given) for size, given in zip(expected, shape, strict=True)):
+        raise TypeError(f"{what} must hold real numbers, got {array.dtype}")
+    if not fits(array.shape, sizes):
         wanted = ", ".join("any" if size is None else str(size) for size in sizes)
-        raise ValueError(f"target must have shape [{wanted}], got {list(array.shape)}")
-    return np.asarray(array.reshape(shape[: len(sizes)]), dtype, order="C")
+        raise ValueError(f"{what} must have shape [{wanted}], got {list(array.shape)}")
+    shape = (*array.shape, *[1] * len(sizes))[: len(sizes)]
+    return np.asarray(array.reshape(shape), dtype, order="C")

@@ -20,8 +20,6 @@ from ort_optim.ir.recorder import Tensor
 _KEEPS_ROWS = ("Identity", "Cast")  # A table is still a table behind these.
 _REASONS = {
     "Loop": "it is a loop other than EmbeddingBag's; export it unrolled, or as a Scan",
-    "DynamicQuantizeLinear": "it quantizes activations; start from a float or weight-only model",
-    "MatMulInteger": "it reads quantized activations; start from a float or weight-only model",
     "ConvInteger": "it reads quantized activations; start from a float or weight-only model",
 }
 

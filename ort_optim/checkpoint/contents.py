@@ -7,8 +7,10 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 from urllib.parse import quote
 
+import numpy as np
+
 from ort_optim import arguments, schedules
-from ort_optim.devices.buffers import Buffer
+from ort_optim.devices.buffers import Buffer, HostBuffer
 from ort_optim.graph.checks import StepOptions
 from ort_optim.graph.contract import describe_rate
 from ort_optim.graph.groups import Group
@@ -32,16 +34,22 @@ class Others:
 
     Attributes:
         saved: Those that a checkpoint holds: what steps move, and what an earlier load has set.
-        loadable: Those that a checkpoint may set.
         once_trained: Those that an older checkpoint or rule map may treat as parameters.
         added: The parameters that an older checkpoint may lack.
     """
 
     tensors: Mapping[str, Buffer] = field(default_factory=dict)
     saved: set[str] = field(default_factory=set)
-    loadable: Collection[str] = ()
     once_trained: Collection[str] = ()
     added: Collection[str] = ()
+
+
+@dataclass(frozen=True)
+class Section:
+    """Work that is under way, such as a sum of gradients: plain JSON, and arrays by name."""
+
+    metadata: Any
+    arrays: Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -54,6 +62,8 @@ class Contents:
     options: StepOptions
     progress: Progress
     others: Others
+    sections: Mapping[str, Section] = field(default_factory=dict)
+    weights_only: bool = False
 
     def tensors(self) -> dict[str, Buffer]:
         others = self.others
@@ -61,14 +71,19 @@ class Contents:
             {weights_key(name): buffer for name, buffer in self.weights.items()}
             | {
                 state_key(n, slot): b
-                for n, slots in self.state.items()
+                for n, slots in ({} if self.weights_only else self.state).items()
                 for slot, b in slots.items()
             }
             | {buffer_key(name): b for name, b in others.tensors.items() if name in others.saved}
+            | {
+                f"{title}/{name}": HostBuffer(np.asarray(array, order="C"))
+                for title, section in self.sections.items()
+                for name, array in section.arrays.items()
+            }
         )
 
     def metadata(self) -> dict[str, Any]:
-        progress = self.progress
+        progress, sections = self.progress, {k: s.metadata for k, s in self.sections.items()}
         return {
             "step_count": progress.step_count,
             "skipped_steps": progress.skipped_steps,
@@ -85,6 +100,8 @@ class Contents:
                 }
                 for group, rate in zip(self.groups, progress.rates, strict=True)
             ],
+            **({"sections": sections} if sections else {}),
+            **({"weights_only": True} if self.weights_only else {}),
         }
 
 
@@ -132,6 +149,8 @@ def checked_metadata(saved: Any) -> dict[str, Any]:
     StepOptions(metadata["nonfinite"], metadata["clip_norm"], metadata["clip_value"])
     if (scale := metadata["loss_scale"]) is not None:
         arguments.number("1 / loss_scale", 1 / arguments.number("loss_scale", scale, positive=True))
+    if not isinstance(metadata.get("sections", {}), dict):
+        raise TypeError("sections must be an object")
     for group in metadata["groups"]:
         match group:
             case {

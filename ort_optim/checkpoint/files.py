@@ -9,9 +9,9 @@ from typing import Any
 
 from ort_optim import arguments, bounded_json
 from ort_optim.atomic import FilePath, checked_path, replacing
-from ort_optim.checkpoint.contents import Contents, can_save, checked_metadata
+from ort_optim.checkpoint.contents import Contents, Section, can_save, checked_metadata
 from ort_optim.checkpoint.format import Reader, TensorInfo, brief, header_of, write
-from ort_optim.checkpoint.matching import Fit, match
+from ort_optim.checkpoint.matching import Fit, Request, match
 from ort_optim.notices import warn
 
 
@@ -36,7 +36,7 @@ def read_summary(path: FilePath, *, verify: bool = False) -> Summary:
 def save(path: FilePath, live: Contents) -> None:
     path = checked_path(path)
     for group, rate in zip(live.groups, live.progress.rates, strict=True):
-        if not can_save(rate):
+        if not can_save(rate) and not live.weights_only:
             warn(
                 f"the schedule of group {group.pattern!r} is a custom function, which cannot be "
                 "saved; give it to the optimizer that loads this checkpoint"
@@ -46,19 +46,26 @@ def save(path: FilePath, live: Contents) -> None:
 
 
 @contextmanager
-def fitting(path: FilePath, live: Contents, grow: bool) -> Iterator[tuple[Reader, Fit]]:
+def fitting(path: FilePath, live: Contents, request: Request) -> Iterator[tuple[Reader, Fit]]:
     """A checkpoint that is sound and fits `live`, and what to take from it."""
-    grow = arguments.flag("grow", grow)
     # However many parameters it has, an optimizer can read what it wrote.
     longest = max(bounded_json.LONGEST, 2 * len(header_of(live.metadata(), live.tensors())))
     with _opened(path, True, longest) as reader:
         try:
-            fit = match(reader.metadata, reader.tensors, live, grow)
+            fit = match(reader.metadata, reader.tensors, live, request)
         except ValueError as error:
             raise reader.refusal(f"does not fit: {error}") from None
         for difference in fit.differences:  # Before any write, since a warning may be set to raise.
             warn(difference)
         yield reader, fit
+
+
+def section(reader: Reader, title: str) -> Section | None:
+    if title not in reader.metadata.get("sections", ()):
+        return None
+    keys = [key for key in reader.tensors if key.startswith(f"{title}/")]
+    arrays = {key.partition("/")[2]: reader.read(key) for key in keys}
+    return Section(reader.metadata["sections"][title], arrays)
 
 
 @contextmanager

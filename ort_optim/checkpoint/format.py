@@ -20,10 +20,11 @@ import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 
 from ort_optim import bounded_json
-from ort_optim.devices.buffers import Buffer
+from ort_optim.devices.buffers import Buffer, HostBuffer
 
 FORMAT = "ort-optim"
-VERSION = 1
+VERSION = 2
+_SINCE_VERSION_2 = ("sections", "weights_only")  # A file with neither is written as version 1.
 
 _CODES = {
     "bool": "BOOL",
@@ -74,7 +75,7 @@ def write_tensors(file: BinaryIO, buffers: Mapping[str, Buffer]) -> None:
 def header_of(metadata: Mapping[str, Any], buffers: Mapping[str, Buffer]) -> bytes:
     marks = {
         "format": FORMAT,
-        "format_version": str(VERSION),
+        "format_version": "2" if any(key in metadata for key in _SINCE_VERSION_2) else "1",
         "optimizer": json.dumps(metadata, allow_nan=False),
     }
     return _header(marks, buffers, TensorInfo(_CHECKSUM, "uint8", (_CHECKSUM_BYTES,)))
@@ -157,6 +158,11 @@ class Reader:
             values = np.frombuffer(block, buffer.dtype)
             buffer.write(values, start)
             start += values.size
+
+    def read(self, name: str) -> np.ndarray:
+        array = np.empty(self.tensors[name].shape, self.tensors[name].dtype)
+        self.read_into(name, HostBuffer(array))
+        return array
 
     def _read(self, offset: int, nbytes: int) -> Iterator[bytes]:
         self._file.seek(offset)

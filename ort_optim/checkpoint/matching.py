@@ -5,10 +5,13 @@ Nothing here changes the optimizer. A misfit is a `ValueError` that names it.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import partial
+from itertools import islice
 from typing import Any
 
+from ort_optim import arguments
 from ort_optim.checkpoint.contents import (
     Contents,
     Progress,
@@ -16,6 +19,7 @@ from ort_optim.checkpoint.contents import (
     can_save,
     decode_rate,
     owner,
+    state_key,
     weights_key,
 )
 from ort_optim.checkpoint.format import TensorInfo
@@ -29,48 +33,135 @@ _INITIAL_OPTIONS = {"initial_accumulator_value"}
 
 
 @dataclass(frozen=True)
+class Request:
+    """The options of `load`."""
+
+    grow: bool = False
+    partial: bool = False
+    weights_only: bool = False
+
+    def __post_init__(self) -> None:
+        for option in fields(self):
+            arguments.flag(option.name, getattr(self, option.name))
+
+
+@dataclass(frozen=True)
 class Fit:
     """What a load does, and each way in which the run will differ from the saved one."""
 
     targets: Mapping[str, Buffer]  # Where each tensor of the file goes.
     others: Collection[str]  # The names of those that no rule updates.
-    progress: Progress
+    stateless: Collection[str]  # The parameters that get weights and no state.
+    left_out: dict[str, str]  # In a partial load, what does not fit, and why.
+    progress: Progress | None  # None if no state is loaded.
     differences: Sequence[str]
 
 
 def match(
-    metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo], live: Contents, grow: bool
+    metadata: Mapping[str, Any], tensors: Mapping[str, TensorInfo], live: Contents, request: Request
 ) -> Fit:
+    if metadata.get("weights_only") and not request.weights_only:
+        raise ValueError("it holds weights alone, and no state; pass weights_only=True")
     saved_groups = {name: group for group in metadata["groups"] for name in group["parameters"]}
-    others = live.others
+    others, left_out = live.others, dict[str, str]()
+
+    def fits(name: str, check: Callable[[], None], lost: str = "") -> bool:
+        try:
+            check()
+        except ValueError as error:
+            if not request.partial:
+                raise
+            left_out[name] = f"{error}{lost}"
+            return False
+        return True
+
+    # Where no state is at stake, a saved parameter may be frozen now, or the reverse.
+    loose = request.weights_only or request.partial
+    sources = {owner(key): key for key in tensors if key.startswith(buffer_key(""))}
+    sources |= {name: weights_key(name) for name in saved_groups}
     retired = [name for name in saved_groups if name in others.once_trained]
-    absent = [name for name in live.weights if name in others.added and name not in saved_groups]
-    _check_names("parameters", [*saved_groups, *absent], [*live.weights, *retired])
+    known = sources if loose else saved_groups
+    absent = [name for name in live.weights if name in others.added and name not in known]
+    movable = [n for n in sources if n in others.tensors and (loose or n not in saved_groups)]
+    if request.partial:
+        absent = []
+        left_out |= {n: "the checkpoint lacks it" for n in live.weights if n not in sources}
+        left_out |= {
+            n: "this optimizer lacks it"
+            for n in sources
+            if n not in live.weights and n not in movable
+        }
+    else:
+        saved = [name for name in known if name not in movable or name in retired]
+        _check_names("parameters", [*saved, *absent], [*live.weights, *retired])
+    absent += [name for name in others.tensors if name in others.saved and name not in sources]
+
+    targets: dict[str, Buffer] = {}
+
+    def take(buffers: Mapping[str, Buffer], group: Group | None = None, name: str = "") -> None:
+        if group is not None:
+            if name not in saved_groups:
+                raise ValueError("it was frozen in the checkpoint")
+            _check_rule(name, saved_groups[name], group)
+        _check_names("tensors", [key for key in buffers if key in tensors], buffers)
+        for key, buffer in buffers.items():
+            _check_tensor(tensors[key], buffer, request.grow)
+        targets.update(buffers)
+
+    stateless, resumed = [], set()
     for group in live.groups:
         for name in group.names:
-            if name in saved_groups:
-                _check_rule(name, saved_groups[name], group)
-
-    taken = {weights_key(name): name for name in retired}
-    taken |= {buffer_key(name): name for name in others.loadable if buffer_key(name) in tensors}
-    absent += [
-        name for name in others.tensors if name in others.saved and name not in taken.values()
+            if name not in known or not fits(
+                name, partial(take, {sources[name]: live.weights[name]})
+            ):
+                continue
+            state = {state_key(name, slot): buffer for slot, buffer in live.state[name].items()}
+            lost = "; its weights were loaded, and not its state"
+            if not request.weights_only and fits(name, partial(take, state, group, name), lost):
+                resumed.add(name)
+            else:
+                stateless.append(name)
+    taken = [
+        name
+        for name in dict.fromkeys([*retired, *movable])
+        if fits(name, partial(take, {sources[name]: others.tensors[name]}))
     ]
-    left_out = {*absent, *retired}
-    targets = {key: buffer for key, buffer in live.tensors().items() if owner(key) not in left_out}
-    targets |= {key: others.tensors[name] for key, name in taken.items()}
-    unused = {key for key in tensors if key.startswith("state/") and owner(key) in retired}
-    _check_names("tensors", [key for key in tensors if key not in unused], targets)
-    for key, buffer in targets.items():
-        _check_tensor(tensors[key], buffer, grow)
+    if not loose:
+        sections = tuple(f"{title}/" for title in metadata.get("sections", ()))
+        unused = {key for key in tensors if key.startswith("state/") and owner(key) in retired}
+        _check_names(
+            "tensors",
+            [k for k in tensors if k not in unused and not k.startswith(sections)],
+            targets,
+        )
+    if not targets:
+        raise ValueError(f"none of its tensors can be loaded: {_reasons(left_out)}")
 
-    differences = list(_step_differences(metadata, live))
+    differences = [f"the load leaves out {_reasons(left_out)}"] if left_out else []
     if absent:
         differences.append(
             f"the checkpoint lacks {listed(absent)}, which keep the values they have"
         )
     if retired:
         differences.append(f"{listed(retired)} no longer train, and take the checkpoint's values")
+    progress = None
+    if resumed or not loose:
+        differences += _step_differences(metadata, live)
+        progress = _progress(metadata, {n: saved_groups[n] for n in resumed}, live, differences)
+    return Fit(targets, taken, stateless, left_out, progress, differences)
+
+
+def _reasons(left_out: Mapping[str, str], most: int = 6) -> str:
+    shown = ", ".join(f"{name!r} ({why})" for name, why in islice(left_out.items(), most))
+    return shown + (f" and {len(left_out) - most} more" if len(left_out) > most else "")
+
+
+def _progress(
+    metadata: Mapping[str, Any],
+    saved_groups: Mapping[str, Any],
+    live: Contents,
+    differences: list[str],
+) -> Progress:
     rates = []
     for group, attached in zip(live.groups, live.progress.rates, strict=True):
         # A group without parameters can only be known by its pattern.
@@ -84,14 +175,13 @@ def match(
                 f"so it keeps the rate {attached!r}; attach the schedule with set_learning_rate"
             )
         rates.append(attached if rate is None else rate)
-    progress = Progress(
+    return Progress(
         step_count=metadata["step_count"],
         skipped_steps=metadata["skipped_steps"],
         seed=metadata["seed"],
         loss_scale=metadata["loss_scale"],
         rates=rates,
     )
-    return Fit(targets, list(taken.values()), progress, differences)
 
 
 def _misfit(what: str, saved: object, live: object, advice: str = "") -> ValueError:

@@ -9,7 +9,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from ort_optim.autodiff.losses import LOSSES
+from ort_optim.autodiff import LOSSES
 from ort_optim.cli.settings import GRADIENT_OPTIONS, STEP_KEYS
 from ort_optim.cli.syntax import parse_options
 from ort_optim.cli.targets import TARGETS, Request

@@ -79,7 +79,7 @@ def _model(path: Path) -> tuple[dict[str, Any], list[str]]:
         ):
             continue
         try:
-            found = summary.gradient_kinds(Objective(forward, "mse", value.name).outline)
+            found = summary.gradient_kinds(Objective.of(forward, "mse", value.name).outline)
         except ValueError as error:
             found = dict.fromkeys(forward.trainable, "if nothing blocks it")
             refusals.append(f"With a loss on {value.name!r}: {error}")

@@ -38,8 +38,12 @@ def converted(what: str, data: Any, dtype: np.dtype) -> np.ndarray:
             raise ValueError(f"{what} is not a rectangular array: {error}") from None
     if array.size:  # An empty list has no type of its own.
         if array.dtype == object and all(isinstance(item, int) for item in array.flat):
-            fault = IndexError if dtype.kind in "iu" else ValueError
-            raise fault(f"{what} holds {max(array.flat, key=abs)}, which is out of range")
+            try:
+                array = array.astype(np.int64)
+            except OverflowError:
+                fault = IndexError if dtype.kind in "iu" else ValueError
+                largest = max(array.flat, key=abs)
+                raise fault(f"{what} holds {largest}, which is out of range") from None
         check_convertible(what, array.dtype, dtype)
         if dtype.kind == "i" and not np.can_cast(array.dtype, dtype):
             limits = np.iinfo(dtype)

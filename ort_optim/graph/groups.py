@@ -22,6 +22,10 @@ class Group:
     names: tuple[str, ...]
 
 
+class Assigned(tuple[Group, ...]):
+    """Groups that a caller has formed itself, in place of rules by pattern."""
+
+
 def assign_groups(
     shapes: Mapping[str, Sequence[int | str]],
     rules: Rules,

@@ -77,6 +77,24 @@ class Tensor:
     def sqrt(self) -> Tensor:
         return self.op("Sqrt")
 
+    def exp(self) -> Tensor:
+        return self.op("Exp")
+
+    def log(self) -> Tensor:
+        return self.op("Log")
+
+    def sigmoid(self) -> Tensor:
+        return self.op("Sigmoid")
+
+    def sum(self, axis: int | None = None) -> Tensor:
+        return self._reduced("ReduceSum", axis)
+
+    def mean(self, axis: int | None = None) -> Tensor:
+        return self._reduced("ReduceMean", axis)
+
+    def _reduced(self, op_type: str, axis: int | None) -> Tensor:
+        return self.op(op_type, *([] if axis is None else [[axis]]), keepdims=0)
+
     def cast(self, dtype: DTypeLike) -> Tensor:
         if np.dtype(dtype) == self.dtype:
             return self

@@ -11,6 +11,8 @@ from ort_optim import bounded_json
 
 # Ours, from `ort_optim.torch.export`: the parameters that do not require a gradient.
 FROZEN_KEY = "ort_optim.frozen"
+# Ours, from `with_head`: the parameters of the new layer.
+HEAD_KEY = "ort_optim.head"
 
 # What `torch.onnx.export(dynamo=True)` notes about its graph, its values and its nodes.
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
@@ -29,6 +31,13 @@ def _entries(entries: Iterable[onnx.StringStringEntryProto]) -> dict[str, str]:
     return {entry.key: entry.value for entry in entries}
 
 
+def _names(model: onnx.ModelProto, key: str) -> set[str]:
+    names = bounded_json.parse(_entries(model.metadata_props).get(key, "[]"))
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise ValueError(f"the model's metadata {key!r} must be a list of names")
+    return set(names)
+
+
 class Notes:
     def __init__(self, model: onnx.ModelProto) -> None:
         graph = model.graph
@@ -37,13 +46,12 @@ class Notes:
         self._values = {
             v.name: _entries(v.metadata_props) for v in (*graph.value_info, *graph.input)
         }
-        frozen = bounded_json.parse(_entries(model.metadata_props).get(FROZEN_KEY, "[]"))
-        if not isinstance(frozen, list) or not all(isinstance(name, str) for name in frozen):
-            raise ValueError(f"the model's metadata {FROZEN_KEY!r} must be a list of names")
-        self.frozen = set(frozen)
+        self.frozen, self.head = (_names(model, key) for key in (FROZEN_KEY, HEAD_KEY))
 
     def is_parameter(self, name: str) -> bool | None:
         """None if the exporter does not say."""
+        if name in self.head:
+            return True
         if (kind := self._values.get(name, {}).get(_KIND)) is not None:
             return kind == "PARAMETER"
         if self.parameters and _FOLDED_FROM in self._values.get(name, {}):

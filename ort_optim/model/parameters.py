@@ -75,6 +75,7 @@ def by_use(model: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> dict[str
             return f"a setting of {uses[name][0][0]}"
         # The converter gives a name like const_fold_opt__7 to a variable that it has reshaped.
         named = "ReadVariableOp" in name or name.startswith("const_fold_opt")
+        named |= name in notes.head
         if has_variables and not named and all(op in _ELEMENTWISE for op, _ in uses[name]):
             return "no TensorFlow variable"
         if notes.is_parameter(name) is None and _BUFFER_NAME.search(name):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,9 +11,20 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from ort_optim import arguments
 from ort_optim.ir import edges, nodes
 from ort_optim.ir.recorder import IR_VERSION, OPSET, make_model
-from ort_optim.model import bags, lookups, modes, notes, randomness, stability, storage, writing
+from ort_optim.model import (
+    adapters,
+    bags,
+    lookups,
+    modes,
+    notes,
+    randomness,
+    stability,
+    storage,
+    writing,
+)
 from ort_optim.model.attention import guard_attention
 from ort_optim.model.body import Bag, Body, Check, Norm
 from ort_optim.model.lowering import lower, opset_of
@@ -73,10 +85,12 @@ class Forward:
         weights: Mapping[str, writing.Values] | None = None,
         *,
         external_data: bool | None = None,
+        outputs: Sequence[str] | None = None,
     ) -> None:
         """Write the original model in evaluation mode; `weights` replace some of ours.
 
         By default, the weights go to `<path>.data` only if the model would pass 2 GB.
+        With `outputs`, it has only those, and only the nodes, inputs and weights that they need.
         """
         for name, array in (weights or {}).items():
             if name not in self.weights:
@@ -87,21 +101,36 @@ class Forward:
                     f"{name!r} must be {own.dtype} of shape {own.shape}, "
                     f"got {array.dtype} of shape {array.shape}"
                 )
-        current = {**self.weights, **(weights or {})}
-        writing.save(self._skeleton, current, self.constants, path, external_data)
+        model, constants = self._skeleton, dict(self.constants)
+        current: dict[str, writing.Values] = {**self.weights, **(weights or {})}
+        if outputs is not None or self.roles.adapters:
+            model, names = copy.deepcopy(model), [value.name for value in model.graph.output]
+            if isinstance(outputs, str) or not (outputs is None or len(outputs)):
+                raise TypeError(f"outputs must be a list of names, got {outputs!r}")
+            kept = [arguments.choice("each of outputs", name, names) for name in outputs or names]
+            adapters.merge(model.graph, current, self.roles.adapters)
+            writing.keep_outputs(model.graph, list(dict.fromkeys(kept)), current, constants)
+        writing.save(model, current, constants, path, external_data)
 
 
 def recover(
-    source: storage.Source, choices: Choices, whole: Collection[str], *, loadable: bool = False
+    source: storage.Source,
+    choices: Choices,
+    whole: Collection[str],
+    *,
+    loadable: bool = False,
+    seed: int = 0,
 ) -> Forward:
     """`whole` holds the operators that need no definition.
 
     With `loadable`, whatever a checkpoint may hold is among the weights, however small.
+    Adapters start from `seed`.
     """
     skeleton, arrays = storage.load(source)
-    roles, graph = decide(skeleton, arrays, choices), skeleton.graph
+    roles, graph = decide(skeleton, arrays, choices, seed), skeleton.graph
     _refuse_fitted_attributes(graph, roles)
     passed = set(arrays) - set(roles.constants) | (roles.once_trained if loadable else set())
+    passed |= {adapter.weight for adapter in roles.adapters if adapter.mergeable}
     passed -= {name for name in roles.frozen if arrays[name].dtype not in storage.FLOATS}
     for node in modes.normalizations(graph.node):
         if loadable or modes.uses_batch(node, choices.batch_norm, arrays):

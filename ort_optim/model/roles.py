@@ -9,7 +9,8 @@ import numpy as np
 import onnx
 
 from ort_optim import arguments
-from ort_optim.model import merges, parameters, storage
+from ort_optim.model import adapters, merges, parameters, storage
+from ort_optim.model.adapters import Adapter, LoRA
 from ort_optim.model.notes import Notes
 from ort_optim.names import listed, select
 from ort_optim.notices import warn
@@ -26,10 +27,13 @@ class Choices:
     dense: Sequence[str] = ()
     batch_norm: str | None = None
     negative_ids: str = "wrap"
+    lora: LoRA | None = None
 
     def __post_init__(self) -> None:
         arguments.choice("batch_norm", self.batch_norm, (None, "train", "frozen"))
         arguments.choice("negative_ids", self.negative_ids, ("warn", "wrap", "raise"))
+        if not isinstance(self.lora, LoRA | None):
+            raise TypeError(f"lora must be a LoRA(rank=8, ...), got {self.lora!r}")
 
 
 @dataclass(frozen=True)
@@ -46,15 +50,19 @@ class Roles:
     dense: frozenset[str]
     once_trained: frozenset[str]
     added: frozenset[str]
+    adapters: Sequence[Adapter]
 
 
-def decide(model: onnx.ModelProto, arrays: dict[str, np.ndarray], choices: Choices) -> Roles:
-    """Separate and lift what must be, in place, and then decide."""
+def decide(
+    model: onnx.ModelProto, arrays: dict[str, np.ndarray], choices: Choices, seed: int
+) -> Roles:
+    """Separate, lift and add what must be, in place, and then decide."""
     lifted = parameters.lift_constants(
         model, arrays, [*choices.trainable, *(choices.train_only or ())]
     )
     copies = merges.separate(model, arrays)
     untied = merges.untie(model, arrays, select("untie", choices.untie, arrays, "the initializers"))
+    attached = adapters.attach(model, arrays, choices.lora, seed) if choices.lora else []
     floats = [name for name, array in arrays.items() if array.dtype in storage.FLOATS]
 
     def chosen(argument: str, patterns: Sequence[str], among: Sequence[str]) -> set[str]:
@@ -66,6 +74,9 @@ def decide(model: onnx.ModelProto, arrays: dict[str, np.ndarray], choices: Choic
     named = chosen("trainable", choices.trainable, floats)
     only = None if choices.train_only is None else chosen("train_only", choices.train_only, floats)
     wanted = named | {name for name in choices.train_only or () if name in floats}
+    new = {name for adapter in attached for name in (adapter.a, adapter.b)}
+    if attached:
+        only, wanted = (only or set()) | named | new | Notes(model).head, wanted | new
     by_value, by_use = parameters.by_value(model, arrays), parameters.by_use(model, arrays)
     constants = {n: why for n, why in (by_use | by_value).items() if n not in wanted | lifted}
 
@@ -75,7 +86,8 @@ def decide(model: onnx.ModelProto, arrays: dict[str, np.ndarray], choices: Choic
     )
     frozen = dict.fromkeys(Notes(model).frozen - wanted - (only or set()), "requires no gradient")
     if only is not None:
-        frozen |= {name: "not in train_only=" for name in arrays if name not in only}
+        reason = "no adapter, and not in train_only=" if attached else "not in train_only="
+        frozen |= {name: reason for name in arrays if name not in only}
     frozen |= {name: f"a copy of the frozen {copies[name]!r}" for name in inherited}
     frozen = {name: why for name, why in frozen.items() if name not in constants}
     frozen |= dict.fromkeys(excluded, "in frozen=")
@@ -91,6 +103,7 @@ def decide(model: onnx.ModelProto, arrays: dict[str, np.ndarray], choices: Choic
         frozenset(chosen("dense", choices.dense, floats)),
         frozenset(demoted | set(inherited)),
         frozenset(lifted | set(untied)),
+        attached,
     )
 
 

@@ -35,7 +35,9 @@ def is_one(node: View, index: int) -> bool:
     return value is not None and value.size == 1 and value.item() == 1 and value.ndim <= rank
 
 
-def stable_logarithms(body: Body) -> None:
+def stable_logarithm(log: View) -> Tensor | None:
+    """The logarithm of a probability, from its logits."""
+
     def log_of(node: View, sign: int = 1) -> Tensor | None:
         match node.proto.op_type:
             case "Sigmoid":
@@ -43,14 +45,18 @@ def stable_logarithms(body: Body) -> None:
             case "Softmax" if sign > 0:
                 return node.x.op("LogSoftmax", **node.attributes)
             case "Sub" if is_one(node, 0):
-                return behind(body, node.proto.input[1], PICKS, lambda n: log_of(n, -sign))
+                return behind(log.body, node.proto.input[1], PICKS, lambda n: log_of(n, -sign))
             case "Add" if sign > 0:
                 for side in (0, 1):
                     if is_one(node, side) and (power := node.source(1 - side, "Exp")):
                         return power.x.op("Softplus")
         return None
 
-    body.rewrite(["Log"], lambda node: behind(body, node.proto.input[0], PICKS, log_of))
+    return behind(log.body, log.proto.input[0], PICKS, log_of)
+
+
+def stable_logarithms(body: Body) -> None:
+    body.rewrite(["Log"], stable_logarithm)
 
     # ORT's Sigmoid is only exact to 1e-7, and may leave [0, 1]. A logarithm magnifies that.
     logged: set[str] = set()

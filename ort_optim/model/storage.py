@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -19,7 +20,7 @@ from ort_optim.atomic import FilePath
 from ort_optim.ir.recorder import element_type
 from ort_optim.model import validity
 
-Source: TypeAlias = "onnx.ModelProto | str | os.PathLike[str]"
+Source: TypeAlias = "onnx.ModelProto | bytes | str | os.PathLike[str]"
 
 PROTOBUF_LIMIT = 2**31 - 2**24  # 2 GB, less room for the initializers' names and shapes.
 _PARSE_ERRORS = (
@@ -37,14 +38,18 @@ DTYPES = {element_type(dtype): dtype for dtype in (*FLOATS, *_INTEGERS, np.dtype
 
 def open_model(path: FilePath) -> onnx.ModelProto:
     """The model in a file, without its external data."""
-    data = Path(path).read_bytes()
     # A name such as `model.json` suggests one of ONNX's text formats, and promises none.
     suggested = onnx.serialization.registry.get_format_from_file_extension(Path(path).suffix)
-    for form in dict.fromkeys(["protobuf", suggested or "protobuf"]):
+    forms = dict.fromkeys(["protobuf", suggested or "protobuf"])
+    return _parsed(Path(path).read_bytes(), forms, repr(os.fspath(path)))
+
+
+def _parsed(data: bytes, forms: Iterable[str], what: str) -> onnx.ModelProto:
+    for form in forms:
         with suppress(*_PARSE_ERRORS):
             if (model := onnx.load_model_from_string(data, form)).HasField("graph"):
                 return model
-    raise ValueError(f"{os.fspath(path)!r} is not an ONNX model, or is truncated")
+    raise ValueError(f"{what} is not an ONNX model, or is truncated")
 
 
 def open_outline(path: FilePath) -> onnx.ModelProto:
@@ -70,8 +75,12 @@ def load(source: Source) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
         model, directory = source, None
     elif isinstance(source, str | os.PathLike):
         model, directory = open_model(source), Path(source).parent
+    elif isinstance(source, bytes | bytearray | memoryview):
+        model, directory = _parsed(bytes(source), ["protobuf"], "the bytes object"), None
     else:
-        raise TypeError(f"model must be an onnx.ModelProto or a path, got {type(source).__name__}")
+        raise TypeError(
+            f"model must be an onnx.ModelProto, its bytes or a path, got {type(source).__name__}"
+        )
     validity.check(model)
 
     skeleton, arrays = _without_initializers(model), {}

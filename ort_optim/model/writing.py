@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 import onnx
 
 from ort_optim.atomic import FilePath, checked_path, replacing
+from ort_optim.ir import edges
 from ort_optim.ir.recorder import element_type
 from ort_optim.model import storage
 
@@ -33,6 +34,34 @@ class Streamed:
 
 
 Values = np.ndarray | Streamed
+
+
+def whole(values: Values) -> np.ndarray:
+    if isinstance(values, np.ndarray):
+        return values
+    return np.concatenate(list(values.pieces), axis=None).reshape(values.shape)
+
+
+def keep_outputs(
+    graph: onnx.GraphProto, outputs: Sequence[str], *tensors: MutableMapping[str, Any]
+) -> None:
+    """Make these values the outputs, and drop what they do not need, from `tensors` too."""
+    body = edges.prune(graph.node, outputs)
+    live = {*outputs, *(name for node in body for name in (*edges.reads(node), *node.output))}
+    declared = {value.name: value for value in (*graph.value_info, *graph.output)}
+    kept = onnx.GraphProto(
+        node=body,
+        input=[value for value in graph.input if value.name in live],
+        output=[declared.get(name) or onnx.ValueInfoProto(name=name) for name in outputs],
+        initializer=[tensor for tensor in graph.initializer if tensor.name in live],
+        value_info=[value for value in graph.value_info if value.name in live],
+    )
+    for name in ("node", "input", "output", "initializer", "value_info"):
+        del getattr(graph, name)[:]
+    graph.MergeFrom(kept)
+    for named in tensors:
+        for name in named.keys() - live:
+            del named[name]
 
 
 def save(

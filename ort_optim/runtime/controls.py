@@ -7,7 +7,9 @@ from dataclasses import fields
 from types import MappingProxyType
 from typing import Any, ClassVar
 
+from ort_optim import arguments
 from ort_optim.atomic import FilePath
+from ort_optim.checkpoint.matching import Request
 from ort_optim.rules import Rate
 from ort_optim.runtime.arrays import Arrays
 from ort_optim.runtime.sessions import Sessions
@@ -97,16 +99,28 @@ class Controls:
         with self._store.lock:
             self._store.rates.set(learning_rate, group)
 
-    def save(self, path: FilePath) -> None:
-        """Write the whole run to one safetensors file. A crash leaves the old file or the new."""
-        self._store.save(path)
+    def save(self, path: FilePath, *, weights_only: bool = False) -> None:
+        """Write the whole run to one safetensors file. A crash leaves the old file or the new.
 
-    def load(self, path: FilePath, *, grow: bool = False) -> None:
+        With `weights_only=True` the file has no state, and cannot resume the run.
+        """
+        self._store.save(path, arguments.flag("weights_only", weights_only))
+
+    def load(
+        self,
+        path: FilePath,
+        *,
+        grow: bool = False,
+        partial: bool = False,
+        weights_only: bool = False,
+    ) -> dict[str, str]:
         """Resume a saved run in place. A file that is damaged or does not fit changes nothing.
 
-        With `grow=True` a parameter may have more rows than were saved; those stay as they are.
+        grow: a parameter may have more rows than were saved; those stay as they are.
+        partial: load the parameters that fit. Returns the others, each with the reason.
+        weights_only: keep this optimizer's own state, rates and step count.
         """
-        self._store.load(path, grow)
+        return self._store.load(path, Request(grow, partial, weights_only))
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Refuse an option that an assignment would not change."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
@@ -53,6 +54,7 @@ class Program:
         self._device, self._is_updated, self._fixed = device, is_updated, fixed_addresses
         self._feeds: defaultdict[str, _Feed] = defaultdict(_Feed)
         self._borrowed: list[np.ndarray | Buffer] = []
+        self._fetching = threading.Lock()
 
     def bind_input(self, name: str, buffer: Buffer) -> None:
         self._binding.bind_input(name, *self._location(buffer))
@@ -139,11 +141,27 @@ class Program:
         """Let go of the caller's arrays. Each input must be fed again before the next run."""
         self._borrowed.clear()
 
-    def fetch(self, names: list[str]) -> list[np.ndarray]:
+    def fetch(
+        self,
+        weights: Mapping[str, Buffer],
+        batch: Mapping[str, np.ndarray | Buffer],
+        names: list[str],
+    ) -> list[np.ndarray]:
         """Run a program that has no bound outputs, and return those named, on the host."""
-        self._binding.clear_binding_outputs()
-        for name in names:
-            self._binding.bind_output(name, "cpu")
-        self.run()
-        outputs: list[np.ndarray] = self._binding.copy_outputs_to_cpu()
-        return outputs
+        if self._fetching.locked():
+            raise RuntimeError("a signal handler cannot predict in the middle of a prediction")
+        with self._fetching:
+            try:
+                for name, buffer in weights.items():
+                    self.bind_input(name, buffer)
+                self.feed_batch(batch)
+                with self._device.active():
+                    self._binding.clear_binding_outputs()
+                    for name in names:
+                        self._binding.bind_output(name, "cpu")
+                    self.run()
+                    outputs: list[np.ndarray] = self._binding.copy_outputs_to_cpu()
+                    self._binding.clear_binding_outputs()
+                    return outputs
+            finally:
+                self.release()

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from ort_optim import arguments
 from ort_optim.graph.groups import Group
 from ort_optim.names import listed
+from ort_optim.notices import warn
 from ort_optim.rules import Rate
 from ort_optim.rules.base import checked_rate
 from ort_optim.schedules import Schedule
@@ -21,6 +22,9 @@ class Rates:
         self._momenta = [group.rule.initial_momentum() for group in groups]
         self.current: list[Rate] = [g.rule.lr for g in groups]  # Replaced, and never edited.
         self._fixed: tuple[list[Rate] | None, list[float]] = None, []
+        # By group: the schedule that has been above 0, and the one that has been warned of.
+        self._risen: dict[int, Rate] = {}
+        self._ended: dict[int, Rate] = {}
 
     def _select(self, pattern: str | None) -> Sequence[int]:
         if pattern is None:
@@ -54,9 +58,31 @@ class Rates:
                 values += (rate, self._momenta[group] or 0.0)
             else:
                 values += (self._rate(group, taken), self._momentum(group, taken))
+                self._watch(group, taken, values[-2])
         if not any(map(callable, current)):
             self._fixed = current, values
         return values
+
+    def set_momentum(self, group: int, momentum: float) -> None:
+        self._momenta[group] = arguments.number("the momentum", momentum, below=1)
+        self._fixed = None, []
+
+    def _watch(self, group: int, taken: int, value: float) -> None:
+        """Warn once of a schedule that has run down, in this process or before a load."""
+        rate = self.current[group]
+        if value:
+            self._risen[group] = rate
+            return
+        if self._ended.get(group) is rate:
+            return
+        earlier = (taken >> shift for shift in range(1, taken.bit_length() + 1))
+        built_in = isinstance(rate, Schedule) and any(map(rate, earlier))
+        if built_in or self._risen.get(group) is rate:
+            self._ended[group] = rate
+            warn(
+                f"the schedule of group {self._patterns[group]!r} has run down to 0 at step "
+                f"{taken + 1}, so its weights no longer learn; call set_learning_rate to go on"
+            )
 
     def _rate(self, group: int, taken: int) -> float:
         rate = self.current[group]

@@ -19,7 +19,7 @@ from ort_optim.kernels import Library
 
 T = TypeVar("T")
 
-# ORT cannot share a thread pool between sessions, so few have one: a step and two predictions.
+# ORT cannot share a thread pool between sessions, so few have one.
 POOLS = 3
 # So many others keep their working memory between runs, and are kept whatever their size.
 ROOMY = 16
@@ -37,8 +37,9 @@ class Sessions:
         threads: int | None = None,
         capture: bool = False,
         trace: str | None = None,
+        pools: int = POOLS,
     ) -> None:
-        self.device, self.library, self._trace = device, library, trace
+        self.device, self.library, self._trace, self._pools = device, library, trace, pools
         self.fused = frozenset() if library is None else library.operators
         self.stack = library is None and device.kind == "cpu"  # See graph/stacking.py.
         self.threads = (
@@ -74,7 +75,7 @@ class Sessions:
         Without a `pool`, standard operators run on the calling thread, and the fused ones on
         threads that all sessions share; `model` is changed to tell them so.
         """
-        self._forget(key)
+        self.forget(key)
         pool = pool and self.threads != 1
         if not pool and self.device.kind == "cpu":
             threads = helper.make_attribute("threads", self.threads or core_count())
@@ -93,7 +94,7 @@ class Sessions:
     def kept(self) -> list[Any]:
         return [*self._pooled.values(), *(made for made, _ in self._others.values())]
 
-    def _forget(self, key: Hashable) -> None:
+    def forget(self, key: Hashable) -> None:
         self._pooled.pop(key, None)
         self._others.pop(key, None)
 
@@ -104,7 +105,7 @@ class Sessions:
 
     def _make_room(self, pool: bool, cost: int) -> None:
         if pool:
-            while len(self._pooled) >= POOLS:
+            while len(self._pooled) >= self._pools:
                 self._pooled.popitem(last=False)
             return
         others, budget = self._others, BUDGET if self.device.kind == "cpu" else 0

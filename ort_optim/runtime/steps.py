@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -19,8 +18,6 @@ from ort_optim.runtime.gradients import FLOAT32, IndexedGradient
 from ort_optim.runtime.program import Program
 from ort_optim.runtime.sessions import Sessions
 from ort_optim.runtime.store import Store
-
-_log = logging.getLogger("ort_optim")
 
 
 class BoundStep:
@@ -47,6 +44,8 @@ class BoundStep:
             size = sum(math.prod(store.shapes[name]) for name in packed)
             self._pack = store.device.zeros((size,), FLOAT32)
         self._packed: Sequence[str] = packed
+        if losses := contract.get("training", {}).get("losses"):
+            self.losses = store.device.zeros((len(losses["names"]),), FLOAT32)
         self.bind()
 
     def feed(self, dense: Mapping[str, Any], indexed: Mapping[str, IndexedGradient]) -> None:
@@ -83,28 +82,32 @@ class BoundStep:
             for names in training.get("statistics", ()):
                 program.bind_input(names["input"], self._frozen[names["input"]])
                 program.bind_output(names["output"], self._frozen[names["input"]])
+            if "losses" in training:
+                program.bind_output(training["losses"]["output"], self.losses)
             if "notice" in training:
                 program.bind_output(training["notice"]["output"], scalars["notice"])
         self.program, self.extents = program, extents
 
-    def run(self, gradients: Mapping[str, IndexedGradient]) -> tuple[bool, float]:
+    def run(
+        self, gradients: Mapping[str, IndexedGradient], scaled: bool = True
+    ) -> tuple[bool, float]:
         """Run on the data that was fed, inside `Store.writing`. Returns (applied, loss)."""
         store, program = self._store, self.program
-        counter = store.counter
+        counter, scale = store.counter, store.loss_scale if scaled else 1.0
         try:
             rates = store.rates.at(counter.settled)
             if store.device.kind == "cpu":
-                counter.run(program, store.seed, store.loss_scale, rates)
+                counter.run(program, store.seed, scale, rates)
             else:
                 with store.device.active():
                     store.device.wait_for(store.tensors.written)
                     if self._capture and not hasattr(self._thread, "captured"):
                         # ORT captures once a thread, by running the graph several times.
                         # Step 0 is refused by the gate, so those runs change nothing.
-                        store.scalars.send(0, store.seed, store.loss_scale, rates)
+                        store.scalars.send(0, store.seed, scale, rates)
                         program.run()
                         self._thread.captured = True
-                    counter.run(program, store.seed, store.loss_scale, rates)
+                    counter.run(program, store.seed, scale, rates)
         except BaseException:
             if counter.attempt and not self._settle()[0]:
                 counter.require_whole()
@@ -118,8 +121,7 @@ class BoundStep:
         error = self._fault(cause, index, gradients, rates, loss)
         if not (cause.skippable and self.options.nonfinite == "skip"):
             raise error
-        store.skipped_steps += 1
-        _log.info("step %d skipped: %s", counter.settled + 1, error)
+        store.skip(error)
         return False, loss
 
     def _settle(self) -> tuple[int, float]:

@@ -31,35 +31,36 @@ _WORTH_THREADS, _WORTH_OPENING = 1 << 16, 1 << 20
 
 def apply_gradients(store: Store, sessions: Sessions, grads: Mapping[str, Any]) -> bool:
     """One step. Returns False if `nonfinite="skip"` left it out."""
-    if type(grads) is not dict and not isinstance(grads, Mapping):
-        raise TypeError(f"step takes a mapping of names to gradients, got {type(grads).__name__}")
     with store.lock, store.writing():
-        dense: dict[str, Array] = {}
-        indexed: dict[str, IndexedGradient] = {}
-        shapes = store.shapes
-        for name, grad in grads.items():
-            if (
-                type(grad) is np.ndarray
-                and grad.dtype is FLOAT32
-                and grad.shape == shapes.get(name)
-            ):
-                dense[name] = grad
-            elif name not in shapes:
-                raise ValueError(f"there is no parameter {name!r}; the names are {listed(shapes)}")
-            elif isinstance(grad, SparseGrad | RowsGrad):
-                indexed[name] = indexed_gradient(
-                    name, grad, store.tensors.weights[name], store.device
-                )
-            elif grad is not None:
-                dense[name] = dense_values(name, grad, store.tensors.weights[name], store.device)
+        return apply_now(store, sessions, grads)
 
-        key: Hashable = frozenset(dense)
-        if indexed:
-            capture = sessions.capture
-            key = key, frozenset([(name, g.signature(capture)) for name, g in indexed.items()])
-        bound = current_step(store, sessions, key) or _open(store, sessions, key, dense, indexed)
-        bound.feed(dense, indexed)
-        return bound.run(indexed)[0]
+
+def apply_now(
+    store: Store, sessions: Sessions, grads: Mapping[str, Any], scaled: bool = True
+) -> bool:
+    """The same, inside `Store.writing`. Gradients that are not `scaled` take no loss scale."""
+    if type(grads) is not dict and not isinstance(grads, Mapping):
+        raise TypeError(f"a step takes a mapping of names to gradients, got {type(grads).__name__}")
+    dense: dict[str, Array] = {}
+    indexed: dict[str, IndexedGradient] = {}
+    shapes = store.shapes
+    for name, grad in grads.items():
+        if type(grad) is np.ndarray and grad.dtype is FLOAT32 and grad.shape == shapes.get(name):
+            dense[name] = grad
+        elif name not in shapes:
+            raise ValueError(f"there is no parameter {name!r}; the names are {listed(shapes)}")
+        elif isinstance(grad, SparseGrad | RowsGrad):
+            indexed[name] = indexed_gradient(name, grad, store.tensors.weights[name], store.device)
+        elif grad is not None:
+            dense[name] = dense_values(name, grad, store.tensors.weights[name], store.device)
+
+    key: Hashable = frozenset(dense)
+    if indexed:
+        capture = sessions.capture
+        key = key, frozenset([(name, g.signature(capture)) for name, g in indexed.items()])
+    bound = current_step(store, sessions, key) or _open(store, sessions, key, dense, indexed)
+    bound.feed(dense, indexed)
+    return bound.run(indexed, scaled)[0]
 
 
 def _open(

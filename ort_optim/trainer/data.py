@@ -3,61 +3,90 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 import onnx
 
-from ort_optim.autodiff import conform_target
-from ort_optim.devices import foreign
 from ort_optim.devices.base import Device
+from ort_optim.model.body import Check
 from ort_optim.model.storage import DTYPES
 from ort_optim.names import listed
 from ort_optim.runtime.gradients import Array, reshaped
 from ort_optim.runtime.progress import PartlyWrittenError
+from ort_optim.trainer.batches import Columns, as_mapping, numbers
 
 
 class DataInputs:
-    """The inputs that one graph reads, out of the model's `known` ones."""
+    """The inputs that one graph reads."""
 
-    def __init__(
-        self, needed: Sequence[onnx.ValueInfoProto], known: Collection[str], device: Device
-    ) -> None:
-        self._known, self._device = known, device
+    def __init__(self, needed: Sequence[onnx.ValueInfoProto], device: Device) -> None:
+        self._device = device
         self._declared = {value.name: (_dtype(value), _sizes(value)) for value in needed}
 
     def conform(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
-        if not isinstance(inputs, Mapping):
-            raise TypeError(
-                f"inputs must map the names {listed(list(self._declared))} to arrays, "
-                f"got {type(inputs).__name__}"
-            )
-        for name in inputs:
-            if name not in self._known:
-                raise ValueError(
-                    f"the model has no input {name!r}; it has {listed(list(self._known))}"
-                )
-        arrays = {}
+        in_table, arrays = isinstance(inputs, Columns), {}
         for name, (dtype, sizes) in self._declared.items():
             if name not in inputs:
-                raise ValueError(f"input {name!r} is missing")
-            array = arrays[name] = self._device.borrow(f"input {name!r}", inputs[name], dtype)
+                raise self._missing(name, inputs)
+            array = inputs[name]
+            if in_table or type(array) is not np.ndarray or array.dtype != dtype:
+                what = f"{'column' if in_table else 'input'} {name!r}"
+                array = self._device.borrow(what, numbers(what, array, dtype, in_table), dtype)
+                if in_table and sizes and len(array.shape) == 1 and sizes[1:] == [1]:
+                    array = reshaped(array, (*array.shape, 1))
             if sizes is not None and not _fits(array.shape, sizes):
-                wanted = ", ".join("any" if size is None else str(size) for size in sizes)
-                raise ValueError(
-                    f"input {name!r} must have shape [{wanted}], got {list(array.shape)}"
-                )
+                raise _misshapen(name, array.shape, sizes)
+            arrays[name] = array
         return arrays
 
+    def _missing(self, name: str, inputs: Mapping[str, Any]) -> ValueError:
+        if not isinstance(inputs, Columns):
+            return ValueError(f"input {name!r} is missing")
+        return ValueError(
+            f"the column {name!r} is missing; the batch has {listed(inputs, 20)}. To make one "
+            f"input of several columns, pass {{{name!r}: table[columns]}}"
+        )
 
-def target_array(declared: onnx.ValueInfoProto, target: Any, device: Device) -> Array:
-    if not foreign.is_on_gpu(target):
-        view = foreign.host_view("the target", target)
-        return conform_target(declared, target if view is None else view)
-    array = device.borrow("the target", target, _dtype(declared))
-    return reshaped(array, conform_target(declared, np.empty(array.shape, array.dtype)).shape)
+
+def checked_batch(
+    inputs: Any, known: Collection[str], labels: Collection[str] = ()
+) -> Mapping[str, Any]:
+    """A plain dictionary holds only the model's inputs and `labels`; a table may hold more."""
+    batch = inputs if type(inputs) is dict else as_mapping(inputs)
+    if batch is None:
+        raise TypeError(
+            f"inputs must map the names {listed(known)} to arrays, or be a table with such "
+            f"columns, got {type(inputs).__name__}"
+        )
+    for name in batch if isinstance(batch, dict) else ():
+        if name not in known and name not in labels:
+            raise ValueError(f"the model has no input {name!r}; it has {listed(known)}")
+    return batch
+
+
+def _misshapen(name: str, shape: tuple[int, ...], sizes: list[int | None]) -> ValueError:
+    wanted = ", ".join("any" if size is None else str(size) for size in sizes)
+    message = f"input {name!r} must have shape [{wanted}], got {list(shape)}"
+    if shape and sizes and _fits(shape[1:], sizes[1:]):
+        message += (
+            f": the model is fixed to a batch of {sizes[0]}. Export it with a dynamic batch axis "
+            "(ort_optim.torch.export, or dynamic_shapes= or dynamic_axes= of torch.onnx.export; "
+            f"None in a Keras or scikit-learn signature), or give {sizes[0]} at a time "
+            "with accumulate="
+        )
+    return ValueError(message)
+
+
+def report(checks: Sequence[Check], faults: Sequence[Any], notify: Callable[[str], None]) -> None:
+    """Raise or warn for each of the checks whose flag is true."""
+    for check, fault in zip(checks, faults, strict=True):
+        if fault and not issubclass(check.kind, Warning):
+            raise check.kind(check.message)
+        if fault:
+            notify(check.message)
 
 
 def _dtype(value: onnx.ValueInfoProto) -> np.dtype:
@@ -101,5 +130,6 @@ def explaining(tables: Mapping[str, str]) -> Iterator[None]:
         ):
             where = repr(tables[node]) if node in tables else f"{op_type} node {node!r}"
             raise IndexError(f"index {index[1] or index[2]} is out of range for {where}") from error
-        reason = node if " must " in node else f"{op_type} node {node!r} failed: {message.strip()}"
+        reason = f"{op_type} node {node!r} failed: {message.strip()}"
+        reason = re.sub(r"_\d+$", "", node) if " must " in node else reason
         raise ValueError(f"the batch does not fit the model: {reason}") from error

@@ -1,21 +1,25 @@
-"""Which step a batch needs. That is always the same one, unless ranks depend on the batch."""
+"""Which graph a batch needs: that depends on its labels' form, and in rare models on ranks."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from ort_optim.autodiff.backward import choose_output
+import numpy as np
+
 from ort_optim.autodiff.dependence import reached
 from ort_optim.autodiff.tape import Tape, UnknownRankError
 from ort_optim.devices.base import Device
 from ort_optim.ir import edges
-from ort_optim.trainer.data import DataInputs
+from ort_optim.notices import FirstOnly
+from ort_optim.runtime.gradients import Array
+from ort_optim.trainer.data import DataInputs, checked_batch
+from ort_optim.trainer.labels import USUAL, BatchLabels, Form, named_columns
 from ort_optim.trainer.step_graph import Objective
 
-# From an output, the names of values behind it and a batch, to the ranks of those values.
-Probe = Callable[[str, Sequence[str], Mapping[str, Any]], Mapping[str, int]]
+# From outputs, the names of values behind them and a batch, to the ranks of those values.
+Probe = Callable[[Sequence[str], Sequence[str], Mapping[str, Any]], Mapping[str, int]]
 
 
 @dataclass(frozen=True)
@@ -25,19 +29,45 @@ class Plan:
     data: DataInputs
 
 
+class Batch(NamedTuple):
+    """A batch as a graph takes it. `feeds` holds the data and the labels."""
+
+    plan: Plan
+    feeds: dict[str, Array]
+
+    def targets(self) -> list[Array | None]:
+        """That of each loss."""
+        declared = (labels.target for labels in self.plan.objective.outline.labels)
+        return [value and self.feeds[value.name] for value in declared]
+
+    def samples(self) -> int:
+        """As the targets count them, or else the first input."""
+        arrays = (array for array in (*self.targets(), *self.feeds.values()) if array is not None)
+        return next((array.shape[0] for array in arrays if array.shape), 1)
+
+    def is_empty(self) -> bool:
+        """Bags may be empty in a batch that is not, and the offsets of no bags are [0]."""
+        sizes = [array.size for array in self.feeds.values() if array.shape]
+        return (
+            0 in sizes
+            and all(size <= 1 for size in sizes)
+            and (not any(sizes) or not self.samples())
+        )
+
+
 class Plans:
     """`trained` holds the weights that get a gradient, and `latest` the last plan, if any."""
 
     def __init__(self, objective: Objective, device: Device) -> None:
-        forward = objective.forward
-        self._objective, self._device = objective, device
-        self._known = [value.name for value in forward.inputs]
+        self._objective, self._device, self._warn = objective, device, FirstOnly()
+        self.inputs = dict.fromkeys(value.name for value in objective.forward.inputs)
+        self._outputs = [name for criterion in objective.criteria for name in criterion.outputs]
+        self._usual = (USUAL,) * len(objective.criteria)
         self._plans: dict[Hashable, Plan] = {}
         self._unranked: list[str] = []
-        self.output = choose_output(forward, objective.loss, objective.output)
-        self.latest: Plan | None = None
+        self._fixed = self.latest = None
         try:
-            self.latest = self._plan(None, replace(objective, ranks={}))
+            self._fixed = self.latest = self._plan(None, replace(objective, ranks={}))
         except UnknownRankError:
             self.trained = self._wait_for_a_batch()
         else:
@@ -45,9 +75,9 @@ class Plans:
 
     def _wait_for_a_batch(self) -> list[str]:
         forward = self._objective.forward
-        tape = Tape(forward.model.graph, [self.output], forward.model.opset_import[0].version)
+        tape = Tape(forward.model.graph, self._outputs, forward.model.opset_import[0].version)
         shapes, read = tape.shapes, {name for node in tape.forward for name in edges.reads(node)}
-        read.add(self.output)
+        read.update(self._outputs)
         self._unranked = [
             name
             for name, kind in shapes.types.items()
@@ -56,21 +86,47 @@ class Plans:
             and kind.WhichOneof("value") in ("tensor_type", None)
         ]
         needed = [value for value in forward.inputs if value.name in read]
-        self._data = DataInputs(needed, self._known, self._device)
-        smooth = reached(tape.forward, [self.output], shapes.dtype)
+        self._data = DataInputs(needed, self._device)
+        smooth = reached(tape.forward, self._outputs, shapes.dtype)
         return [name for name in forward.trainable if name in smooth]
 
-    def for_batch(self, inputs: Mapping[str, Any], probe: Probe) -> Plan:
-        if self.latest is not None and self.latest.key is None:
-            return self.latest
+    def batch(self, inputs: Any, target: Any, sample_weight: Any, probe: Probe) -> Batch:
+        named = checked_batch(inputs, self.inputs, named_columns(target, sample_weight))
+        plan = self._fixed or self._for_ranks(named, probe)
+        feeds, criteria = plan.data.conform(named), plan.objective.criteria
+        labels = BatchLabels(criteria, plan.objective.outline, named, target, sample_weight)
+        if labels.forms != self._usual:
+            plan = self._for_forms(plan, labels.forms)
+        feeds |= labels.feeds(plan.objective.outline, self._device)
+        for criterion, y in zip(criteria, labels.targets, strict=True):
+            binary = criterion.kind == "bce_with_logits" and isinstance(y, np.ndarray) and y.size
+            if binary and (y.min() < 0 or y.max() > 1):
+                self._warn(
+                    f"the target of bce_with_logits holds {y.min() if y.min() < 0 else y.max()}, "
+                    "outside [0, 1], where that loss has no minimum; use the labels 0 and 1"
+                )
+        self.latest = plan
+        return Batch(plan, feeds)
+
+    def _for_ranks(self, inputs: Mapping[str, Any], probe: Probe) -> Plan:
         # A rank can follow from the inputs' ranks, and from which of their sizes are 1.
         arrays = self._data.conform(inputs).values()
         pattern = tuple(tuple(size == 1 for size in array.shape) for array in arrays)
         if pattern not in self._plans:
-            ranks = probe(self.output, self._unranked, inputs) if self._unranked else None
+            ranks = probe(self._outputs, self._unranked, inputs) if self._unranked else None
             self._plans[pattern] = self._plan(pattern, replace(self._objective, ranks=ranks))
-        self.latest = self._plans[pattern]
-        return self.latest
+        return self._plans[pattern]
+
+    def _for_forms(self, usual: Plan, forms: tuple[Form, ...]) -> Plan:
+        if (key := ("labels", usual.key, forms)) not in self._plans:
+            criteria = [
+                replace(criterion, soft=soft, target_rank=target, weight_rank=weight)
+                for criterion, (soft, target, weight) in zip(
+                    usual.objective.criteria, forms, strict=True
+                )
+            ]
+            self._plans[key] = self._plan(key, replace(usual.objective, criteria=criteria))
+        return self._plans[key]
 
     def _plan(self, key: Hashable, objective: Objective) -> Plan:
-        return Plan(key, objective, DataInputs(objective.outline.inputs, self._known, self._device))
+        return Plan(key, objective, DataInputs(objective.outline.inputs, self._device))

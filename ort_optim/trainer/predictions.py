@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,6 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ort_optim import forks
 from ort_optim.autodiff import Forward
 from ort_optim.devices.buffers import Buffer
 from ort_optim.ir import edges, nodes
@@ -19,8 +17,10 @@ from ort_optim.ir.recorder import Recorder, value_info
 from ort_optim.model import storage
 from ort_optim.model.body import Check, checks_of
 from ort_optim.runtime.program import Program
-from ort_optim.runtime.sessions import POOLS, Sessions
-from ort_optim.trainer.data import DataInputs
+from ort_optim.runtime.sessions import Sessions
+from ort_optim.trainer.data import DataInputs, report
+
+POOLS = 2  # How many predictors get threads of their own.
 
 
 @dataclass(frozen=True)
@@ -35,47 +35,30 @@ class Predictions:
     def __init__(self, forward: Forward, sessions: Sessions, notify: Callable[[str], None]) -> None:
         self._forward, self._sessions, self._notify = forward, sessions, notify
         self._needs: dict[str, frozenset[str]] = {}  # The data inputs of each output asked for.
-        self._running = threading.Lock()
-        forks.watch(self)
-
-    def after_fork(self) -> None:
-        self._running = threading.Lock()
 
     def run(
-        self, output: str, inputs: Mapping[str, Any], weights: Mapping[str, Buffer]
-    ) -> np.ndarray:
-        if self._running.locked():
-            raise RuntimeError("a signal handler cannot predict in the middle of a prediction")
-        with self._running:
-            return self._run(output, inputs, weights)
-
-    def _run(
         self, output: str, inputs: Mapping[str, Any], weights: Mapping[str, Buffer]
     ) -> np.ndarray:
         key = ("predict", *self._together(output))
         predictor = self._sessions.get(key) or self._predictor(key)
         flags = [check.flag for check in predictor.checks]
         result, *faults = self._fetch(predictor, inputs, weights, [output, *flags])
-        for check, fault in zip(predictor.checks, faults, strict=True):
-            if fault and not issubclass(check.kind, Warning):
-                raise check.kind(check.message)
-            if fault:
-                self._notify(check.message)
+        report(predictor.checks, faults, self._notify)
         return result
 
     def ranks(
         self,
-        output: str,
+        outputs: Sequence[str],
         names: Sequence[str],
         inputs: Mapping[str, Any],
         weights: Mapping[str, Buffer],
     ) -> dict[str, int]:
-        """The ranks that these values have for this batch, on the way to `output`."""
+        """The ranks that these values have for this batch, on the way to `outputs`."""
         recorder = Recorder(nodes.every_name(self._forward.model.graph))
         shapes = [recorder.tensor(name, np.float32).op("Shape") for name in names]
         declared = [value_info(shape, [None]) for shape in shapes]
-        predictor = self._sessions.get(("ranks", output)) or self._open(
-            ("ranks", output), [*self._cut([output])[0], *recorder.nodes], declared, (), pool=False
+        predictor = self._sessions.get("ranks") or self._open(
+            "ranks", [*self._cut(outputs)[0], *recorder.nodes], declared, (), pool=False
         )
         results = self._fetch(predictor, inputs, weights, [shape.name for shape in shapes])
         return {name: len(shape) for name, shape in zip(names, results, strict=True)}
@@ -87,22 +70,15 @@ class Predictions:
         weights: Mapping[str, Buffer],
         names: list[str],
     ) -> list[np.ndarray]:
-        program, feeds = predictor.program, predictor.data.conform(inputs)
-        for name in predictor.weights:
-            program.bind_input(name, weights[name])
-        try:
-            program.feed_batch(feeds)
-            with self._sessions.device.active():
-                return program.fetch(names)
-        finally:
-            program.release()
+        feeds, read = predictor.data.conform(inputs), {n: weights[n] for n in predictor.weights}
+        return predictor.program.fetch(read, feeds, names)
 
     def _together(self, output: str) -> list[str]:
         """Once there are more outputs than thread pools, those of like inputs share a session."""
         if output not in self._needs:
             read = self._cut([output])[1]
             self._needs[output] = frozenset(v.name for v in self._forward.inputs if v.name in read)
-        if len(self._needs) < POOLS:
+        if len(self._needs) <= POOLS:
             return [output]
         return [name for name, needs in self._needs.items() if needs == self._needs[output]]
 
@@ -112,6 +88,9 @@ class Predictions:
 
     def _predictor(self, key: tuple[str, ...]) -> _Predictor:
         outputs = key[1:]
+        for count, name in enumerate(outputs, 1):  # Sessions that this one takes over from.
+            self._sessions.forget(("predict", name))
+            self._sessions.forget(key[:count])
         checks = checks_of(self._forward.checks, self._cut(outputs)[0])
         declared = [
             # Sizes that a file declares may be stale, and ORT would hold a result to them.
@@ -127,7 +106,7 @@ class Predictions:
         body = self._cut([value.name for value in declared])[0]
         # Further ones run on the calling thread, which costs less than opening them in turn.
         place = list(dict.fromkeys(self._needs.values())).index(self._needs[outputs[0]])
-        return self._open(key, body, declared, checks, pool=place < POOLS - 1)
+        return self._open(key, body, declared, checks, pool=place < POOLS)
 
     def _open(
         self,
@@ -143,7 +122,7 @@ class Predictions:
         model = storage.without(forward.model, "graph")
         model.graph.CopyFrom(helper.make_graph(body, "predict", inputs, outputs))
         needed = [value for value in forward.inputs if value.name in read]
-        data = DataInputs(needed, [value.name for value in forward.inputs], device)
+        data = DataInputs(needed, device)
         weights = [name for name in forward.weights if name in read]
 
         def make(session: Any) -> _Predictor:

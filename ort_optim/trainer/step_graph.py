@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,9 @@ import numpy as np
 import onnx
 
 from ort_optim.atomic import replacing
-from ort_optim.autodiff import Forward, Gradients, Rows, differentiate
+from ort_optim.autodiff import Forward, Gradients, Rows
+from ort_optim.autodiff.backward import Mode, record
+from ort_optim.autodiff.criteria import Criterion, Losses, resolve
 from ort_optim.autodiff.forward import prepared
 from ort_optim.checkpoint.format import write_tensors
 from ort_optim.devices.buffers import HostBuffer
@@ -29,32 +31,20 @@ from ort_optim.model.roles import Choices
 
 @dataclass(frozen=True)
 class Objective:
-    """A model and its loss."""
+    """A model and its losses."""
 
     forward: Forward
-    loss: str
-    output: str | None = None
-    class_axis: int = -1
+    criteria: Sequence[Criterion]
     ranks: Mapping[str, int] | None = None
 
-    def record(
-        self,
-        recorder: Recorder,
-        scale: Tensor | None = None,
-        random_key: Callable[[], Tensor] | None = None,
-        fused: Collection[str] = (),
-    ) -> Gradients:
-        return differentiate(
-            self.forward,
-            recorder,
-            self.loss,
-            output=self.output,
-            class_axis=self.class_axis,
-            scale=scale,
-            random_key=random_key,
-            ranks=self.ranks,
-            fused=fused,
-        )
+    @staticmethod
+    def of(
+        forward: Forward, loss: Losses, output: str | None = None, class_axis: int = -1
+    ) -> Objective:
+        return Objective(forward, resolve(forward, loss, output, class_axis))
+
+    def record(self, recorder: Recorder, mode: Mode = "whole", **options: Any) -> Gradients:
+        return record(self.forward, recorder, self.criteria, mode, ranks=self.ranks, **options)
 
     @cached_property
     def outline(self) -> Gradients:
@@ -73,12 +63,12 @@ class Objective:
         loss = recorder.fresh("loss", np.float32)
         result = self.record(
             recorder,
-            graph.scalars.get("loss_scale"),
-            lambda: step_key(graph.seed(), graph.scalars["step"]),
-            fused,
+            scale=graph.scalars.get("loss_scale"),
+            random_key=lambda: step_key(graph.seed(), graph.scalars["step"]),
+            fused=fused,
         )
         recorder.node("Identity", [result.loss], [loss])
-        graph.inputs += [*result.inputs, *filter(None, [result.target]), *result.weights]
+        graph.inputs += result.graph_inputs
         graph.readings.append(value_info(loss, ()))
         for name, gradient in result.gradients.items():
             param, parts = described(weights[name], gradient)
@@ -91,6 +81,12 @@ class Objective:
             "frozen": [value.name for value in result.weights if value.name not in written],
             "loss": loss.name,
         }
+        if [criterion.options.weight for criterion in self.criteria] != [1]:
+            each = recorder.fresh("losses", np.float32)
+            values = [value.op("Reshape", [1]) for value in result.losses.values()]
+            recorder.node("Concat", values, [each], axis=0)
+            graph.readings.append(value_info(each, [len(values)]))
+            training["losses"] = {"output": each.name, "names": list(result.losses)}
         for name, new in result.statistics.items():
             output = graph.assign(recorder.tensor(name, new.dtype), new, weights[name].shape)
             training.setdefault("statistics", []).append({"input": name, "output": output.name})
@@ -107,7 +103,7 @@ class Objective:
             training["notice"] = {"output": notice.name, "messages": [text for _, text in notices]}
         step = graph.finish(loss, stack, training=training)
         step.model.graph.value_info.extend(result.declared)
-        _match_opsets(step.model, self.forward.model)
+        match_opsets(step.model, self.forward.model)
         return step
 
 
@@ -124,7 +120,7 @@ def described(weights: np.ndarray, g: Tensor | Rows) -> tuple[Param, dict[str, T
     return Param(weights.shape, kind, **dict[str, Any](options)), parts
 
 
-def _match_opsets(step: onnx.ModelProto, forward: onnx.ModelProto) -> None:
+def match_opsets(step: onnx.ModelProto, forward: onnx.ModelProto) -> None:
     """The model may use operators of other domains, or need a later opset than ours."""
     versions = {opset.domain: opset.version for opset in forward.opset_import}
     for imports in (step.opset_import, *(function.opset_import for function in step.functions)):
@@ -149,7 +145,7 @@ def export_train_step(
 ) -> None:
     """Write a portable step to `path`, and its starting weights to `<stem>.weights.safetensors`."""
     options = StepOptions(nonfinite, clip_norm, clip_value, loss_scale)
-    objective = Objective(prepared(model, choices or Choices()), loss, output, class_axis)
+    objective = Objective.of(prepared(model, choices or Choices()), loss, output, class_axis)
     weights, outline = objective.forward.weights, objective.outline
     groups = assign_groups(
         {name: weights[name].shape for name in outline.gradients},

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import os
 from collections import ChainMap
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import fields
 from typing import Any
 
@@ -12,37 +11,49 @@ import numpy as np
 import onnx
 
 from ort_optim import arguments
-from ort_optim.autodiff import LOSSES, Forward
+from ort_optim.atomic import FilePath
+from ort_optim.autodiff import Forward
+from ort_optim.autodiff.backward import Mode
+from ort_optim.autodiff.criteria import OWN, Losses
 from ort_optim.autodiff.forward import prepared
 from ort_optim.checkpoint.contents import Others
 from ort_optim.devices.buffers import Buffer
 from ort_optim.graph.checks import StepOptions
 from ort_optim.graph.groups import Rules
-from ort_optim.model import modes
+from ort_optim.model.adapters import LoRA
 from ort_optim.model.roles import Choices
+from ort_optim.model.storage import Source
 from ort_optim.model.writing import Streamed
 from ort_optim.notices import FirstOnly
 from ort_optim.runtime.arrays import Arrays
 from ort_optim.runtime.controls import Controls
+from ort_optim.runtime.gradients import SparseGrad
 from ort_optim.runtime.selection import choose_library, open_device
 from ort_optim.runtime.sessions import Sessions
 from ort_optim.runtime.steps import BoundStep, current_step, open_step
 from ort_optim.runtime.store import Store
-from ort_optim.trainer import summary
-from ort_optim.trainer.data import explaining, target_array
-from ort_optim.trainer.plans import Plan, Plans
-from ort_optim.trainer.predictions import Predictions
+from ort_optim.trainer import fitting, predictions, summary
+from ort_optim.trainer.accumulation import Accumulation
+from ort_optim.trainer.data import checked_batch, explaining
+from ort_optim.trainer.metrics import Metrics
+from ort_optim.trainer.passes import Outcome, Passes
+from ort_optim.trainer.plans import Batch, Plan, Plans
 from ort_optim.trainer.step_graph import Objective
+
+# For a whole step, the gradients, their update and an evaluation, and for predictions.
+_POOLS = 4 + predictions.POOLS
 
 
 class Trainer(Controls):
     """Runs forward pass, loss, backward pass and update as one graph.
 
-    `model` is an inference model or its path, and is left as it is. `rules` is one rule, or a
-    mapping from name patterns to rules where the first match wins. A table that only `Gather`
-    reads is updated sparsely.
+    `model` is an inference model, its bytes or its path, and is left as it is. `rules` is one
+    rule, or a mapping from name patterns to rules where the first match wins. A table that only
+    `Gather` reads is updated sparsely.
 
-    loss: `"mse"`, `"cross_entropy"`, `"bce_with_logits"`, or the name of a scalar output.
+    loss: a name such as `"cross_entropy"`, a `Loss`, a scalar output, a function, or a list.
+    accumulate: how many calls of `step` make one update.
+    lora: train low-rank adapters, and leave the model's own weights frozen.
     frozen: names or globs of initializers not to train.
     trainable: initializers or `Constant` nodes to train although they look like constants.
     train_only: train none but these; `frozen` still subtracts.
@@ -58,19 +69,28 @@ class Trainer(Controls):
     nonfinite: what a NaN or infinite loss, gradient or rate does: `"raise"`, `"skip"` or `"allow"`.
     clip_norm, clip_value: limits on the global norm, and on each element, of the gradients.
     loss_scale: what gradients are multiplied by in the backward pass, and divided by after it.
-    seed: for dropout and stochastic rounding.
+    seed: for dropout, adapters and stochastic rounding.
     cuda_graph: capture the step once for each set of shapes, and replay it.
     state: arrays to use in place of fresh state, as `{"items": {"sum": array}}`.
     """
 
-    _FIXED = (*Controls._FIXED, *(f.name for f in fields(Choices)), "loss", "output", "class_axis")
+    _FIXED = (
+        *Controls._FIXED,
+        *(f.name for f in fields(Choices)),
+        "loss",
+        "output",
+        "class_axis",
+        "accumulate",
+    )
 
     def __init__(
         self,
-        model: onnx.ModelProto | str | os.PathLike[str],
+        model: Source,
         rules: Rules,
         *,
-        loss: str = "mse",
+        loss: Losses = "mse",
+        accumulate: int = 1,
+        lora: LoRA | None = None,
         frozen: Sequence[str] = (),
         trainable: Sequence[str] = (),
         train_only: Sequence[str] | None = None,
@@ -94,10 +114,13 @@ class Trainer(Controls):
         options, opened = StepOptions(nonfinite, clip_norm, clip_value), open_device(device)
         choices = Choices(
             frozen=frozen, trainable=trainable, train_only=train_only, untie=untie, dense=dense,
-            batch_norm=batch_norm, negative_ids=negative_ids,
+            batch_norm=batch_norm, negative_ids=negative_ids, lora=lora,
         )  # fmt: skip
-        self._forward = forward = prepared(model, choices, loadable=True)
-        self._plans = Plans(Objective(forward, loss, output, class_axis), opened)
+        self._accumulate = arguments.integer("accumulate", accumulate, at_least=1)
+        seed = arguments.integer("seed", seed)
+        self._forward = forward = prepared(model, choices, loadable=True, seed=seed)
+        objective = Objective.of(forward, loss, output, class_axis)
+        self._plans, self._criteria = Plans(objective, opened), objective.criteria
         params = {name: forward.weights[name] for name in self._plans.trained}
         self._fixed = {
             name: opened.adopt(f"weight {name!r}", array)
@@ -109,7 +132,10 @@ class Trainer(Controls):
             seed=seed, loss_scale=loss_scale, state=state, others=_others(forward, self._fixed),
         )  # fmt: skip
         library = choose_library(kernels, opened, store.groups)
-        self._store, self._sessions = store, Sessions(opened, library, threads, cuda_graph)
+        self._store, self._sessions = (
+            store,
+            Sessions(opened, library, threads, cuda_graph, pools=_POOLS),
+        )
 
         self._tables = {
             node.name: node.input[0]
@@ -117,10 +143,20 @@ class Trainer(Controls):
             if node.op_type.startswith("Gather") and node.input[0] in forward.weights
         } | {f"the bags of {bag.table}": bag.table for bag in forward.training.bags.values()}
         self._outputs = [value.name for value in forward.model.graph.output]
-        others = [name for name in self._outputs if name != loss]
-        self._prediction = self._plans.output if loss in LOSSES else (others or self._outputs)[0]
+        arguments.choice("output", output, [None, *self._outputs])
+        own = [c.outputs[0] for c in self._criteria if c.kind == OWN]
+        named = [output, *(c.outputs[0] for c in self._criteria), *self._outputs]
+        self._prediction = [*(name for name in named if name and name not in own), *own][0]
         self._notify = FirstOnly()
-        self._predictions = Predictions(forward, self._sessions, self._notify)
+        self._predictions = predictions.Predictions(forward, self._sessions, self._notify)
+        self._passes = Passes(self._sessions, self._notify)
+        self._accumulation = Accumulation(store, self._sessions)
+        self._losses: dict[str, float] = {}
+
+    @property
+    def losses(self) -> dict[str, float]:
+        """Each loss of the latest batch, before its weight, by the name of its output."""
+        return dict(self._losses)
 
     @property
     def params(self) -> Arrays:
@@ -148,41 +184,129 @@ class Trainer(Controls):
         text = summary.lines(summary.tensor_roles(self._forward, kinds), rules, state)
         return summary.Summary("\n".join(text).strip())
 
-    def step(self, inputs: Mapping[str, Any], target: Any = None) -> float:
+    def step(self, inputs: Any, target: Any = None, sample_weight: Any = None) -> float:
         """Train on one batch, and return its loss before the update.
+
+        `inputs` is a dictionary of arrays, a data frame, an Arrow table or a tokenizer's output.
+        `target` and `sample_weight` are arrays or names of its columns; for several losses, a
+        dictionary of those by output.
 
         A step is all or nothing. One that `nonfinite="skip"` leaves out adds to `skipped_steps`.
         """
+        return self._step(inputs, target, sample_weight)[0]
+
+    def _step(self, inputs: Any, target: Any, sample_weight: Any) -> tuple[float, Batch]:
+        store = self._store
+        with store.lock, store.writing(), explaining(self._tables):
+            batch = self._plans.batch(inputs, target, sample_weight, self._ranks)
+            if self._accumulate == 1 and not store.pending().batches:
+                return self._whole_step(batch), batch
+            outcome = None if batch.is_empty() else self._run("apart", batch)
+            self._accumulation.add(outcome, self._accumulate)
+            return outcome.loss if outcome else 0.0, batch
+
+    def _whole_step(self, batch: Batch) -> float:
+        store, key = self._store, batch.plan.key
+        if self._sessions.capture:
+            key = key, *(array.shape for array in batch.feeds.values())
+        bound = current_step(store, self._sessions, key) or self._open_step(key, batch.plan)
+        training = bound.contract["training"]
+        bound.program.feed_batch(batch.feeds)
+        loss = bound.run({})[1]
+        values = bound.losses.read().tolist() if "losses" in training else [loss]
+        self._losses = {c.name: value for c, value in zip(self._criteria, values, strict=True)}
+        if notice := int(store.scalars.notice):
+            self._notify(training["notice"]["messages"][notice - 1])
+        return loss
+
+    def evaluate(
+        self, inputs: Any, target: Any = None, sample_weight: Any = None, *, slow: bool = False
+    ) -> float:
+        """The loss of a batch in evaluation mode. Nothing changes."""
+        outcome = self._evaluate(inputs, target, sample_weight, slow)[0]
+        if outcome is None:
+            raise ValueError("the batch is empty, so it has no loss")
+        return outcome.loss
+
+    def _evaluate(
+        self, inputs: Any, target: Any, sample_weight: Any, slow: bool = False
+    ) -> tuple[Outcome | None, Batch]:
+        with self._store.lock, self._store.reading(), explaining(self._tables):
+            batch = self._plans.batch(inputs, target, sample_weight, self._ranks)
+            return None if batch.is_empty() else self._run("evaluation", batch, slow), batch
+
+    def gradients(
+        self, inputs: Any, target: Any = None, sample_weight: Any = None
+    ) -> tuple[float, dict[str, np.ndarray | SparseGrad]]:
+        """The loss and the gradients that `step` would use, before clipping. Nothing changes."""
+        store = self._store
+        with store.lock, store.reading(), explaining(self._tables):
+            batch = self._plans.batch(inputs, target, sample_weight, self._ranks)
+            if batch.is_empty():
+                return 0.0, {}
+            outcome = self._run("whole", batch)
+            self._accumulation.hold(outcome.statistics)
+            return outcome.loss, outcome.terms[""].gradients
+
+    def apply(self, grads: Mapping[str, Any] | None = None) -> bool:
+        """Take a step on `grads`, or else on the micro-batches so far. Returns whether it did.
+
+        Running statistics move as the latest call of `gradients` found them.
+        """
         store = self._store
         with store.lock, store.writing():
-            plan = self._plans.for_batch(inputs, self._ranks)
-            declared = plan.objective.outline.target
-            if declared is None and target is not None:
-                raise ValueError("the model computes its own loss, so its labels go in the inputs")
-            if declared is not None and target is None:
-                raise ValueError(f"the loss {plan.objective.loss!r} needs a target")
-            feeds = plan.data.conform(inputs)
-            labels = None if declared is None else target_array(declared, target, store.device)
-            key: Hashable = plan.key
-            if self._sessions.capture:
-                key = key, *(a.shape for a in (*feeds.values(), labels) if a is not None)
-            bound = current_step(store, self._sessions, key) or self._open_step(key, plan)
-            training = bound.contract["training"]
-            if labels is not None:
-                feeds[training["target"]] = labels
-            bound.program.feed_batch(feeds)
-            with explaining(self._tables):
-                loss = bound.run({})[1]
-            if notice := int(store.scalars.notice):
-                self._notify(training["notice"]["messages"][notice - 1])
-            return loss
+            pending = store.pending()
+            if grads is None:
+                return self._accumulation.finish(pending, {})
+            if pending.batches:
+                raise ValueError(
+                    f"{pending.batches} micro-batches await their step; call apply() first"
+                )
+            return self._accumulation.apply(grads, pending.statistics)
+
+    def fit(
+        self,
+        batches: fitting.Batches,
+        *,
+        epochs: int = 1,
+        validation: fitting.Batches | None = None,
+        metrics: Any = (),
+        patience: int | None = None,
+        monitor: str = "val_loss",
+        checkpoint: FilePath | None = None,
+        checkpoint_every: int | None = None,
+        callback: Callable[[int, dict[str, float]], object] | None = None,
+    ) -> dict[str, list[float]]:
+        """Train for `epochs`, and return a list with a value an epoch for each measure.
+
+        batches, validation: an iterable of the arguments of `step`, or a function from the
+            epoch's number, from 0, to one.
+        metrics: of the validation data: `"accuracy"`, `"auc"`, `"rmse"`, or functions of
+            `(prediction, target)`; for several losses, a dictionary of those by output.
+        patience: stop after so many epochs without a better `monitor`; end on the best weights.
+        monitor: a measure to lower, or to raise if it is an accuracy or an AUC, or has a `-` first.
+        checkpoint: a file to save after each epoch, and to resume from if it is there.
+        checkpoint_every: also save after every so many batches.
+        callback: is called after each epoch with its number and its measures.
+        """
+        loop = fitting.Loop(
+            self._store, self._step, self._evaluate, self.apply, Metrics(metrics, self._criteria),
+            patience, monitor, checkpoint, checkpoint_every,
+        )  # fmt: skip
+        return loop.run(batches, validation, epochs, callback)
+
+    def _run(self, mode: Mode, batch: Batch, slow: bool = False) -> Outcome:
+        with self._store.reading():
+            seed, step = self._accumulation.seed(), self._store.step_count() + 1
+            outcome = self._passes.run(mode, batch, self._readable(slow), seed, step)
+        self._losses = outcome.losses
+        return outcome
 
     def _ranks(
-        self, output: str, names: Sequence[str], inputs: Mapping[str, Any]
+        self, outputs: Sequence[str], names: Sequence[str], inputs: Mapping[str, Any]
     ) -> dict[str, int]:
         self._store.tensors.ready()
-        with explaining(self._tables):
-            return self._predictions.ranks(output, names, inputs, self._current(slow=False))
+        return self._predictions.ranks(outputs, names, inputs, self._current(slow=False))
 
     def _open_step(self, key: Hashable, plan: Plan) -> BoundStep:
         def build(options: StepOptions) -> onnx.ModelProto:
@@ -191,9 +315,7 @@ class Trainer(Controls):
 
         return open_step(self._store, self._sessions, key, build, pool=True, frozen=self._fixed)
 
-    def predict(
-        self, inputs: Mapping[str, Any], *, output: str | None = None, slow: bool = False
-    ) -> np.ndarray:
+    def predict(self, inputs: Any, *, output: str | None = None, slow: bool = False) -> np.ndarray:
         """The prediction, or another `output`, from the current weights.
 
         With `slow=True`, tables under the ensemble rule are read from their slow copies.
@@ -201,15 +323,16 @@ class Trainer(Controls):
         store, output = self._store, output or self._prediction
         arguments.choice("output", output, self._outputs)
         with store.lock, store.reading(), explaining(self._tables):
-            weights = self._current(slow)
-            for name, buffer in weights.items():
-                if buffer.dtype != (dtype := self._forward.weights[name].dtype):
-                    weights[name] = store.device.zeros(buffer.shape, dtype)
-                    weights[name].convert_from(buffer)
-            return self._predictions.run(output, inputs, weights)
+            batch = checked_batch(inputs, self._plans.inputs)
+            return self._predictions.run(output, batch, self._readable(slow))
 
-    def export(self, path: str | os.PathLike[str], *, slow: bool = False) -> None:
-        """Write the evaluation model with the current weights, past 2 GB into `<path>.data`."""
+    def export(
+        self, path: FilePath, *, outputs: Sequence[str] | None = None, slow: bool = False
+    ) -> None:
+        """Write the evaluation model with the current weights, past 2 GB into `<path>.data`.
+
+        With `outputs` it has only those, and only the inputs that they need.
+        """
         forward = self._forward
 
         def streamed(buffer: Buffer, dtype: np.dtype) -> Streamed:
@@ -218,7 +341,20 @@ class Trainer(Controls):
 
         with self._store.lock, self._store.reading():
             weights = self._current(slow).items()
-            forward.save(path, {n: streamed(b, forward.weights[n].dtype) for n, b in weights})
+            forward.save(
+                path,
+                {n: streamed(b, forward.weights[n].dtype) for n, b in weights},
+                outputs=outputs,
+            )
+
+    def _readable(self, slow: bool) -> dict[str, Buffer]:
+        """Every weight, in the type that the model reads."""
+        weights = self._current(slow)
+        for name, buffer in weights.items() if slow else ():
+            if buffer.dtype != (dtype := self._forward.weights[name].dtype):
+                weights[name] = self._store.device.zeros(buffer.shape, dtype)
+                weights[name].convert_from(buffer)
+        return weights
 
     def _current(self, slow: bool) -> dict[str, Buffer]:
         """Every weight of the model. A slow copy may be of another type than its table."""
@@ -232,7 +368,5 @@ class Trainer(Controls):
 
 
 def _others(forward: Forward, fixed: Mapping[str, Buffer]) -> Others:
-    roles, layers = forward.roles, modes.normalizations(forward.model.graph.node)
-    loadable = {name for node in layers for name in node.input[3:]} | roles.once_trained
     saved = forward.training.statistics.keys() & fixed.keys()
-    return Others(fixed, saved, loadable & fixed.keys(), roles.once_trained, roles.added)
+    return Others(fixed, saved, forward.roles.once_trained, forward.roles.added)

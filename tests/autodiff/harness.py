@@ -3,24 +3,12 @@
 import numpy as np
 import onnx
 import onnxruntime
-from onnx import helper, numpy_helper
+from onnx import helper
+from small_models import normal, parse  # noqa: F401  For the tests that import this.
 
 from ort_optim import library_path
 from ort_optim.autodiff import Rows, conform_target, differentiate, prepare
 from ort_optim.recorder import Recorder, make_model, value_info
-
-
-def parse(text, opset=18, **initializers):
-    """A model from a graph in ONNX's text syntax, less its name."""
-    header = f'<ir_version: 9, opset_import: ["" : {opset}, "local" : 1]> graph '
-    model = onnx.parser.parse_model(header + text)
-    for name, array in initializers.items():
-        model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), name))
-    return model
-
-
-def normal(*shape, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(np.float32)
 
 
 def session(model, threads=1):

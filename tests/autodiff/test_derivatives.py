@@ -286,7 +286,8 @@ def test_other_opsets_keep_their_meaning(case, dynamic):
 def test_every_rule_has_a_case():
     covered = {name for body, *_ in CASES for name in re.findall(r"= ([A-Z]\w+)", body)}
     # These have property tests of their own.
-    others = (Path(__file__).parent / "test_layers.py").read_text()
+    files = ("autodiff/test_layers.py", "trainer/test_fine_tuning.py")
+    others = "".join((Path(__file__).parents[1] / name).read_text() for name in files)
     left = {name for name in DERIVATIVES.keys() - covered if name.split(".")[-1] not in others}
     assert {name for name in left if not name.startswith("ort_optim.")} == {BAG}
 

@@ -104,7 +104,7 @@ def test_conform_target_refuses(loss, target, error, message):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"loss": "huber"}, "loss must be one of 'mse', .*'y'"),
+        ({"loss": "hinge"}, "loss must be one of 'mse', .*'y'"),
         ({}, "name the prediction with output="),
         ({"output": "z"}, "output must be one of 'y'"),
         ({"output": "best"}, "'best' is int64, not a float"),

@@ -6,8 +6,9 @@ from autodiff.harness import Step, assert_close, normal, parse
 from peers import exported, torch, train_beside
 
 from ort_optim import kernels
-from ort_optim.autodiff import differentiate, prepare
+from ort_optim.autodiff import prepare
 from ort_optim.recorder import Recorder
+from ort_optim.trainer.step_graph import Objective
 
 nn = torch.nn
 FUSED = kernels.load("cpu").operators
@@ -15,7 +16,7 @@ FUSED = kernels.load("cpu").operators
 
 def kernels_in(model):
     recorder = Recorder()
-    differentiate(prepare(model), recorder, fused=FUSED)
+    Objective.of(prepare(model), "mse").record(recorder, fused=FUSED)
     return {node.op_type for node in recorder.nodes if node.domain}
 
 

@@ -77,7 +77,7 @@ def test_check_decide_and_apply_make_a_step(rule, fused):
 def test_a_training_step_has_a_lookup_that_needs_no_weights(fused):
     (model, weights), rule = tower(), oo.RowwiseAdagrad(lr=0.3)
     groups = assign_groups({name: array.shape for name, array in weights.items()}, rule)
-    step = Objective(prepare(model), "cross_entropy").step_graph(groups, StepOptions(), fused)
+    step = Objective.of(prepare(model), "cross_entropy").step_graph(groups, StepOptions(), fused)
     phases, data = step.phases(), {"ids": None}
     assert list(phases) == ["lookup", "gradients", "check", "decide", "apply"]
     _, rows = runner(phases["lookup"], fused)({"ids": np.array([3, -1, 3])}).values()

@@ -33,6 +33,30 @@ def quantize(node: Node, g: Tensor) -> Tensor:
     return node.masked(g, (level >= limits.min) & (level <= limits.max))
 
 
+def _require_straight_through(node: Node, what: str) -> None:
+    if not node.tape.straight_through:
+        raise Unsupported(f"it {what}; start from a float or weight-only model, or use lora=")
+
+
+@derivative("DynamicQuantizeLinear", every_output=True)
+def quantize_on_the_fly(node: Node, g: Tensor | None, *_: Tensor | None) -> list[Tensor | None]:
+    """The scale counts as a constant. It is chosen so that nothing is clamped."""
+    _require_straight_through(node, "quantizes activations")
+    return [g]
+
+
+@derivative("MatMulInteger")
+def integer_product(node: Node, g: Tensor) -> Tensor:
+    _require_straight_through(node, "reads quantized activations")
+    source = node.source(0, "DynamicQuantizeLinear")
+    if source is None or node.proto.input[1] in node.varying or len(node.dims(1)) != 2:
+        raise Unsupported("it is no product of quantized activations and a frozen matrix")
+    levels = node.input(1).cast(np.float32)
+    levels = levels - node.input(3).cast(np.float32) if node.has(3) else levels
+    dx = g.op("Flatten", axis=-1).op("Gemm", levels, transB=1)
+    return node.reshape_to(dx) / node.tape.tensor(source.proto.output[1])
+
+
 @derivative("com.microsoft.MatMulNBits")
 def packed_product(node: Node, g: Tensor) -> list[Tensor | None]:
     depth, width, block = (node.attributes[name] for name in ("K", "N", "block_size"))

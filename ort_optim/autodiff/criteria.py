@@ -1,0 +1,174 @@
+"""What a user asks to be minimized, and its meaning for one model."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ort_optim import arguments
+from ort_optim.ir.recorder import Recorder, Tensor
+from ort_optim.model import storage
+from ort_optim.model.recovery import Forward
+
+# Each built-in loss, with its options.
+_OPTIONS = {
+    "mse": (),
+    "bce_with_logits": ("pos_weight", "label_smoothing"),
+    "cross_entropy": ("class_weight", "label_smoothing"),
+    "l1": (),
+    "huber": ("delta",),
+    "bpr": (),
+    "in_batch_softmax": ("temperature", "label_smoothing"),
+}
+LOSSES = tuple(_OPTIONS)
+RANKING = ("bpr", "in_batch_softmax")  # They take no target, and may take two outputs.
+OWN, FUNCTION = "an output", "a function"  # The other kinds of a `Criterion`.
+
+_BEFORE_OUTPUTS = LOSSES[:3]  # For any other name, a model's output of that name wins.
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A loss with options. Each built-in one is a mean, as in `torch.nn.functional`.
+
+    kind: one of `autodiff.LOSSES`, the name of a scalar output, or a function of recorded
+        tensors: `(prediction, target)`, or `(prediction)`, with an argument for each `output`.
+    output: the prediction. `"bpr"`, `"in_batch_softmax"` and a function also take several.
+    weight: its factor in the total.
+    class_weight: for `"cross_entropy"`, a weight for each class.
+    label_smoothing: the share of each target that is spread evenly over the classes.
+    pos_weight: for `"bce_with_logits"`, the weight of positives: one, or one for each column.
+    delta: where `"huber"` turns from quadratic to linear.
+    temperature: what `"in_batch_softmax"` divides its scores by.
+    """
+
+    kind: str | Callable[..., Tensor]
+    _: KW_ONLY
+    output: str | Sequence[str] | None = None
+    weight: float = 1.0
+    class_weight: Any = None
+    label_smoothing: float = 0.0
+    pos_weight: Any = None
+    delta: float = 1.0
+    temperature: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.kind, str) and not callable(self.kind):
+            raise TypeError(f"a loss must be a name, a function or a Loss, got {self.kind!r}")
+        checked = {
+            "weight": arguments.number("weight", self.weight),
+            "class_weight": _weights("class_weight", self.class_weight),
+            "label_smoothing": arguments.number("label_smoothing", self.label_smoothing, at_most=1),
+            "pos_weight": _weights("pos_weight", self.pos_weight),
+            "delta": arguments.number("delta", self.delta, positive=True),
+            "temperature": arguments.number("temperature", self.temperature, positive=True),
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+        allowed = _OPTIONS.get(self.kind, ()) if isinstance(self.kind, str) else ()
+        for option in fields(self)[3:]:
+            if getattr(self, option.name) != option.default and option.name not in allowed:
+                takers = " and ".join(repr(k) for k, o in _OPTIONS.items() if option.name in o)
+                raise ValueError(f"{option.name} is an option of {takers}, not of {self.kind!r}")
+
+
+def _weights(name: str, given: Any) -> tuple[float, ...] | None:
+    if given is None:
+        return None
+    given = given.tolist() if hasattr(given, "tolist") else given
+    if isinstance(given, dict) or np.ndim(given) > 1 or not np.size(given):
+        raise TypeError(
+            f"{name} must be a list of numbers, in the order of the classes, got {given!r}"
+        )
+    return tuple(arguments.number(name, value) for value in (given if np.ndim(given) else [given]))
+
+
+Losses: TypeAlias = (
+    "str | Loss | Callable[..., Tensor] | Sequence[str | Loss | Callable[..., Tensor]]"
+)
+
+
+@dataclass(frozen=True)
+class Criterion:
+    """One loss of one model. `kind` is a built-in one, `OWN` or `FUNCTION`."""
+
+    name: str
+    kind: str
+    options: Loss
+    outputs: tuple[str, ...]
+    class_axis: int
+    takes_target: bool
+    # The rest follows the batch.
+    soft: bool = False  # Its target holds probabilities of classes.
+    target_rank: int | None = None  # For a function, unless the target is like the prediction.
+    weight_rank: int | None = None  # That of the sample weights, if there are any.
+
+
+def resolve(
+    forward: Forward, loss: Losses, output: str | None, class_axis: int
+) -> tuple[Criterion, ...]:
+    """`output` is the prediction of each loss that names none."""
+    axis = arguments.integer("class_axis", class_axis, at_least=-32, at_most=32)
+    given: Sequence[Any] = loss if isinstance(loss, list | tuple) else [loss]
+    losses = [item if isinstance(item, Loss) else Loss(item) for item in given]
+    if not losses:
+        raise ValueError("loss is an empty list")
+    types = {v.name: v.type.tensor_type.elem_type for v in forward.model.graph.output}
+    names = list(types)
+    kinds = [_kind(item, names) for item in losses]
+    own = [item.kind for item, kind in zip(losses, kinds, strict=True) if kind == OWN]
+    if len(own) == len(losses) and output not in (None, *own):
+        raise ValueError(f"output={output!r} has no use when the loss is the output {own[0]!r}")
+    floats = [n for n in names if storage.DTYPES.get(types[n], np.dtype(bool)) in storage.FLOATS]
+    candidates = [name for name in floats if name not in own] or names
+
+    criteria, taken = [], Recorder()
+    for item, kind in zip(losses, kinds, strict=True):
+        chosen = item.kind if kind == OWN else output if item.output is None else item.output
+        if chosen is None and len(candidates) > 1:
+            raise ValueError(f"the model has the outputs {names}; name the prediction with output=")
+        chosen = candidates[0] if chosen is None else chosen
+        several = chosen if isinstance(chosen, list | tuple) else [chosen]
+        outputs = tuple(str(arguments.choice("output", name, names)) for name in several)
+        if not 0 < len(outputs) <= (len(names) if kind == FUNCTION else 1 + (kind in RANKING)):
+            raise ValueError(f"the loss {item.kind!r} cannot take the outputs {list(outputs)}")
+        takes_target = kind not in (OWN, *RANKING)
+        if callable(item.kind):
+            takes_target = _takes_target(item.kind, len(outputs))
+        criteria.append(Criterion(taken.claim(outputs[0]), kind, item, outputs, axis, takes_target))
+    return tuple(criteria)
+
+
+def _kind(loss: Loss, outputs: Sequence[str]) -> str:
+    if callable(loss.kind):
+        return FUNCTION
+    name = arguments.choice("loss", loss.kind, [*LOSSES, *outputs])
+    if name not in LOSSES and loss.output not in (None, name):
+        raise ValueError(f"output={loss.output!r} has no use when the loss is the output {name!r}")
+    if name in outputs and name not in _BEFORE_OUTPUTS and loss == Loss(name, weight=loss.weight):
+        return OWN
+    return name if name in LOSSES else OWN
+
+
+def _takes_target(function: Callable[..., Tensor], outputs: int) -> bool:
+    if getattr(function, "__module__", "").partition(".")[0] in ("torch", "keras", "tensorflow"):
+        raise TypeError(
+            f"the loss {function!r} is another framework's; use one of {', '.join(LOSSES)}, or a "
+            "function of recorded tensors"
+        )
+    signature = inspect.signature(function)
+    for count in (outputs, outputs + 1):
+        try:
+            signature.bind(*range(count))
+        except TypeError:
+            continue
+        named = list(signature.parameters.values())
+        return count > outputs or any(item.kind is item.VAR_POSITIONAL for item in named)
+    raise TypeError(
+        f"a loss function must take {outputs} prediction{'s' * (outputs > 1)} and perhaps a "
+        f"target, but takes {signature}"
+    )

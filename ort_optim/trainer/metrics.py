@@ -1,0 +1,130 @@
+"""Measures of predictions over all the batches of a validation set."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ort_optim import arguments
+from ort_optim.autodiff.criteria import Criterion
+from ort_optim.autodiff.losses import IGNORE_INDEX
+from ort_optim.names import listed
+from ort_optim.trainer.passes import Outcome
+from ort_optim.trainer.plans import Batch
+
+_RISING = ("accuracy", "auc")
+
+
+@dataclass(frozen=True)
+class _Metric:
+    measure: str | Callable[[np.ndarray, np.ndarray], Any]
+    loss: int  # Whose prediction and target it takes.
+
+
+class Metrics:
+    """`add` each batch, then `take` the values."""
+
+    def __init__(self, metrics: Any, criteria: Sequence[Criterion]) -> None:
+        self._criteria, self._chosen = criteria, dict[str, _Metric]()
+        self._seen: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
+        losses = {c.name: index for index, c in enumerate(criteria) if c.takes_target}
+        for key, given in (
+            metrics.items() if isinstance(metrics, Mapping) else [(None, metrics or ())]
+        ):
+            for measure in given if isinstance(given, list | tuple) else [given]:
+                if not callable(measure):
+                    arguments.choice("a metric", measure, (*_RISING, "rmse"))
+                if not losses:
+                    raise ValueError("metrics need a loss that takes a target; use callback=")
+                if key not in losses and len({criteria[i].outputs for i in losses.values()}) > 1:
+                    raise ValueError(f"give metrics as a dictionary by output: {listed(losses)}")
+                own = getattr(
+                    measure, "__name__", measure if isinstance(measure, str) else "metric"
+                )
+                name = f"val_{key}_{own}" if key in losses else f"val_{key or own.strip('<>')}"
+                if name in self._chosen or name == "val_loss":
+                    raise ValueError(f"two measures are called {name!r}; pass {{name: metric}}")
+                self._chosen[name] = _Metric(measure, losses.get(str(key), min(losses.values())))
+
+    @property
+    def names(self) -> list[str]:
+        return list(self._chosen)
+
+    def should_rise(self, name: str) -> bool:
+        return name in self._chosen and self._chosen[name].measure in _RISING
+
+    def add(self, outcome: Outcome, batch: Batch) -> None:
+        targets, labels = batch.targets(), batch.plan.objective.outline.labels
+        for name, metric in self._chosen.items():
+            criterion, given = self._criteria[metric.loss], targets[metric.loss]
+            assert given is not None
+            target = np.array(given if isinstance(given, np.ndarray) else given.read())
+            pair = outcome.predictions[metric.loss], target.reshape(given.shape)
+            if isinstance(metric.measure, str):
+                logits = criterion.kind == "bce_with_logits" and not labels[metric.loss].probability
+                pair = _scores(metric.measure, criterion, logits, *pair)
+            self._seen.setdefault(name, []).append(pair)
+
+    def take(self) -> dict[str, float]:
+        seen, self._seen = self._seen, {}
+        values = {}
+        for name, metric in self._chosen.items():
+            measure = (
+                _BUILT_IN[metric.measure] if isinstance(metric.measure, str) else metric.measure
+            )
+            values[name] = float(measure(*_joined(name, seen[name])))
+        return values
+
+
+def _joined(name: str, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[np.ndarray]:
+    """Where the batches' sequences differ in length, each position becomes a sample."""
+    for axes in range(1, 1 + min(max(array.ndim, 1) for array in pairs[0])):
+        sides = [
+            [a.reshape(-1, *a.shape[axes:]) for a in side] for side in zip(*pairs, strict=True)
+        ]
+        if all(len({array.shape[1:] for array in side}) == 1 for side in sides):
+            return [np.concatenate(side) for side in sides]
+    raise ValueError(f"{name} cannot join the validation batches, whose shapes differ; pad them")
+
+
+def _scores(
+    metric: str, criterion: Criterion, logits: bool, prediction: np.ndarray, target: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """What a built-in metric compares: two arrays of one shape."""
+    if criterion.kind != "cross_entropy" and prediction.size == target.size:
+        prediction = prediction.reshape(target.shape)
+        if metric == "accuracy" and criterion.kind == "bce_with_logits":
+            return prediction > (0 if logits else 0.5), target > 0.5
+        if metric == "rmse" and logits:
+            return np.exp(-np.logaddexp(0, -prediction)), target
+        return prediction.round() if metric == "accuracy" else prediction, target
+    scores = np.moveaxis(prediction, criterion.class_axis, -1)
+    classes = target.argmax(criterion.class_axis) if target.ndim == scores.ndim else target
+    scores, classes = scores[classes != IGNORE_INDEX], classes[classes != IGNORE_INDEX]
+    if metric == "accuracy":
+        return scores.argmax(-1), classes
+    if metric == "rmse" or scores.shape[-1] != 2:
+        raise ValueError(f"{metric} is not defined for {scores.shape[-1]} classes; pass a function")
+    return scores[:, 1] - scores[:, 0], classes
+
+
+def _auc(scores: np.ndarray, target: np.ndarray) -> float:
+    """How often a positive outscores a negative, a tie counting half; a mean over columns."""
+    if scores.ndim == 2 and scores.shape[1] > 1 and len(scores) > 1:
+        return float(np.mean(list(map(_auc, scores.T, target.T))))
+    positive = target.ravel() > 0.5
+    if positive.all() or not positive.any():
+        raise ValueError("auc needs both positive and negative targets in the validation data")
+    negatives, chosen = np.sort(scores.ravel()[~positive]), scores.ravel()[positive]
+    below = sum(np.searchsorted(negatives, chosen, side).mean() for side in ("left", "right"))
+    return float(below / 2 / len(negatives)) if not np.isnan(scores).any() else np.nan
+
+
+_BUILT_IN: dict[str, Callable[[np.ndarray, np.ndarray], Any]] = {
+    "accuracy": lambda prediction, target: np.mean(prediction == target),
+    "auc": _auc,
+    "rmse": lambda prediction, target: np.sqrt(np.square(prediction - target, dtype=float).mean()),
+}
