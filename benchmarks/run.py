@@ -21,6 +21,7 @@ SUITES: dict[str, dict[str, Callable[[Any], None]]] = {
         "rowwise": sparse_steps.rowwise,
         "tables": sparse_steps.tables,
         "adagrad": sparse_steps.adagrad,
+        "torch": sparse_steps.in_pytorch,
         "ensemble": sparse_steps.ensemble,
         "scaling": sparse_steps.scaling,
         "dense": dense_steps.dense,

@@ -6,6 +6,7 @@ import itertools
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -18,6 +19,7 @@ import torch
 from harness import Step, interleave, report, zipf
 
 import ort_optim as oo
+from ort_optim.torch import Optimizer as TorchOptimizer
 
 ENTRIES, BATCHES, LR = 16_384, 64, 0.01
 
@@ -156,6 +158,34 @@ def adagrad(threads: int) -> None:
         report(
             f"portable rowwise, {work}", seconds["portable"], "PyTorch", seconds["peer"], at_most=2
         )
+
+
+def in_pytorch(threads: int) -> None:
+    """`step()` alone, on the gradients that `nn.Embedding(sparse=True)` made beforehand."""
+
+    def stepper(work: Work, make: Callable[[Any], torch.optim.Optimizer]) -> Step:
+        table = torch.nn.Embedding.from_pretrained(
+            torch.full((work.rows, 64), 0.1), False, sparse=True
+        )
+        optimizer, values = make(table.parameters()), torch.from_numpy(work.values)
+        grads = [
+            torch.autograd.grad(table(torch.from_numpy(indices)), table.weight, values)[0]
+            for indices in work.indices
+        ]
+
+        def step(call: int) -> None:
+            table.weight.grad = grads[call % BATCHES]
+            optimizer.step()
+
+        return step
+
+    makers = {
+        "ours": lambda params: TorchOptimizer(params, oo.Adagrad(lr=LR), kernels="fused"),
+        "peer": lambda params: torch.optim.Adagrad(params, lr=LR),
+    }
+    for work in (Work(100_000), Work(4_000_000)):
+        seconds = interleave({name: stepper(work, make) for name, make in makers.items()})
+        report(f"torch.Optimizer, {work}", seconds["ours"], "PyTorch", seconds["peer"], faster=5)
 
 
 def ensemble(threads: int) -> None:
