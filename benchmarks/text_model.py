@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import sys
-from pathlib import Path
-
 import numpy as np
 from harness import Step
+from huggingface_hub import hf_hub_download
 
 import ort_optim as oo
 
@@ -21,12 +19,14 @@ def batch(length: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
 
 
 def ours(threads: int, length: int) -> Step:
-    sys.path.append(str(Path(__file__).parents[1] / "examples"))
-    from minilm import classifier
-
+    backbone = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     rules = {"*word_embeddings*": oo.RowwiseAdagrad(lr=1e-5), "*": oo.AdamW(lr=1e-6)}
     trainer = oo.Trainer(
-        classifier(CLASSES), rules, loss="cross_entropy", kernels="fused", threads=threads
+        oo.with_head(backbone, "last_hidden_state", CLASSES),
+        rules,
+        loss="cross_entropy",
+        kernels="fused",
+        threads=threads,
     )
     inputs, labels = batch(length)
     return lambda _: trainer.step(inputs, labels)

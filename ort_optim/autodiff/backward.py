@@ -212,7 +212,9 @@ def _swept(
     body = tape.forward
     if shortcuts.LOOKUP in fused:
         tables = [name for name, array in forward.weights.items() if array.dtype in storage.FLOATS]
-        body = shortcuts.take_shortcuts(tape, set(tables), forward.training.norms)
+        body = shortcuts.take_shortcuts(
+            tape, set(tables), forward.training.norms, shortcuts.PRODUCT in fused
+        )
     seed, sparse = record_seed(), set(forward.trainable) - forward.roles.dense
     try:
         return {

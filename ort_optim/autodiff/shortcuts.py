@@ -24,6 +24,9 @@ from ort_optim.model.lookups import reads_rows
 from ort_optim.model.windows import Window
 
 LOOKUP = "Lookup"  # A library with this kernel has them all.
+PRODUCT = "MatrixProduct"  # But a session may leave this one out.
+
+_NARROWEST_MATRIX = 32  # Below this, a product is mostly the padding of its tiles.
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class _Context:
     tape: Tape
     tables: Collection[str]
     norms: Mapping[str, Norm]  # By the name of the mean.
+    products: bool
 
 
 # Returns the node whose gradient rule applies to what it has recorded, or None for no shortcut.
@@ -38,10 +42,10 @@ _Finder = Callable[[_Context, View], onnx.NodeProto | None]
 
 
 def take_shortcuts(
-    tape: Tape, tables: Collection[str], norms: Sequence[Norm]
+    tape: Tape, tables: Collection[str], norms: Sequence[Norm], products: bool
 ) -> list[onnx.NodeProto]:
     """Change the tape's recorded nodes, and return the forward pass to differentiate."""
-    context = _Context(tape, tables, {norm.mean: norm for norm in norms})
+    context = _Context(tape, tables, {norm.mean: norm for norm in norms}, products)
     recorded, swept, taken = [], [], set[str]()
     for node in tape.forward:
         if not taken.isdisjoint(node.output):
@@ -130,6 +134,29 @@ def _convolution(context: _Context, node: View) -> onnx.NodeProto | None:
         whole.input.append(node.proto.input[2])
     node.recorder.node("Identity", [y], [node.y])
     return whole
+
+
+def _linear(context: _Context, node: View) -> onnx.NodeProto | None:
+    """With the bias that follows, if nothing else reads the value between."""
+    tape, options, y = context.tape, node.attributes, node.y.name
+    turned, matrix = options.get("transB", 0), _origin(node, 1)
+    if (transpose := node.source(1, "Transpose")) is not None:
+        turned, matrix = 1 - turned, _origin(transpose, 0)
+    sizes = [size for size in tape.shapes.dims(matrix) or () if isinstance(size, int)]
+    plain = (options.get("alpha", 1), options.get("beta", 1), options.get("transA", 0)) == (1, 1, 0)
+    if not (context.products and plain and len(sizes) == tape.shapes.rank(matrix) == 2):
+        return None
+    if min(sizes) < _NARROWEST_MATRIX or not node.known_dims() or not _is_float32(node, y):
+        return None
+    bias, row = list(filter(None, node.proto.input[2:])), (sizes[1 - turned],)
+    if bias and tape.shapes.dims(bias[0]) != row:
+        return None
+    if not bias and [reader.op_type for reader in tape.readers[y]] == ["Add"]:
+        add = View(tape, tape.readers[y][0])
+        other = _origin(add, add.proto.input[0] == y)
+        if other in context.tables and tape.shapes.dims(other) == row:
+            y, bias = add.y.name, [other]
+    return _kernel(node, PRODUCT, [node.proto.input[0], matrix, *bias], [y], transB=turned)
 
 
 def _batch_norm(context: _Context, node: View) -> onnx.NodeProto | None:
@@ -240,14 +267,25 @@ def _relu(context: _Context, node: View) -> onnx.NodeProto | None:
     return helper.make_node("Relu", node.proto.input, node.proto.output, domain=DOMAIN)
 
 
+def _softmax(context: _Context, node: View) -> onnx.NodeProto | None:
+    """Likewise."""
+    last = node.attributes.get("axis", -1) in (-1, len(node.known_dims() or ()) - 1)
+    if not last or not _is_float32(node, node.y.name):
+        return None
+    return helper.make_node("Softmax", node.proto.input, node.proto.output, domain=DOMAIN)
+
+
 _FINDERS: dict[str, _Finder] = {
     "Gather": _lookup,
     "ScatterElements": _bags,
     "Conv": _convolution,
     "ConvTranspose": _convolution,
+    "MatMul": _linear,
+    "Gemm": _linear,
     "ReduceMean": _batch_norm,
     "Mul": _gelu,
     "LayerNormalization": _whole_layer_norm,
     "Add": _spelled_layer_norm,
     "Relu": _relu,
+    "Softmax": _softmax,
 }

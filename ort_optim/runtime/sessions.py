@@ -11,6 +11,7 @@ import onnx
 from onnx import helper
 
 from ort_optim import arguments, forks
+from ort_optim.autodiff.shortcuts import PRODUCT
 from ort_optim.devices import ort
 from ort_optim.devices.base import Device
 from ort_optim.devices.cpu import core_count
@@ -41,6 +42,8 @@ class Sessions:
     ) -> None:
         self.device, self.library, self._trace, self._pools = device, library, trace, pools
         self.fused = frozenset() if library is None else library.operators
+        if library is not None and not library.variant.startswith("avx"):
+            self.fused -= {PRODUCT}  # Only there is it known to be faster than ORT's.
         self.stack = library is None and device.kind == "cpu"  # See graph/stacking.py.
         self.threads = (
             None if threads is None else arguments.integer("threads", threads, at_least=1)
@@ -73,15 +76,16 @@ class Sessions:
         """Keep `make(session)` under `key`.
 
         Without a `pool`, standard operators run on the calling thread, and the fused ones on
-        threads that all sessions share; `model` is changed to tell them so.
+        threads that all sessions share; `model` is changed to tell them so, and how many.
         """
         self.forget(key)
         pool = pool and self.threads != 1
-        if not pool and self.device.kind == "cpu":
-            threads = helper.make_attribute("threads", self.threads or core_count())
+        if self.device.kind == "cpu":
+            count = self.threads or core_count()
+            told = [helper.make_attribute(key, count) for key in ("workers", "threads")[: 2 - pool]]
             for node in model.graph.node:
                 if node.domain == DOMAIN and node.op_type in self.fused:
-                    node.attribute.append(threads)
+                    node.attribute.extend(told)
         cost = _SHARE + len(model.graph.input)
         self._make_room(pool, cost)
         made = make(self._session(model, pool, capture))

@@ -9,6 +9,7 @@ from small_models import normal, parse  # noqa: F401  For the tests that import 
 from ort_optim import library_path
 from ort_optim.autodiff import Rows, conform_target, differentiate, prepare
 from ort_optim.recorder import Recorder, make_model, value_info
+from ort_optim.trainer.step_graph import Objective
 
 
 def session(model, threads=1):
@@ -26,10 +27,14 @@ def session(model, threads=1):
 class Step:
     """A model's loss and gradients. `sparse` names the weights whose gradients are rows."""
 
-    def __init__(self, model, loss="mse", frozen=(), trainable=(), threads=1, **options):
+    def __init__(self, model, loss="mse", frozen=(), trainable=(), threads=1, fused=(), **options):
         self.forward = prepare(model, frozen, trainable=trainable)
         recorder = Recorder()
-        self.recorded = recorded = differentiate(self.forward, recorder, loss, **options)
+        if fused:
+            recorded = Objective.of(self.forward, loss, **options).record(recorder, fused=fused)
+        else:
+            recorded = differentiate(self.forward, recorder, loss, **options)
+        self.recorded = recorded
         self.sparse = {name for name, g in recorded.gradients.items() if isinstance(g, Rows)}
         tensors, shapes = [recorded.loss], [[]]
         for name, g in recorded.gradients.items():

@@ -86,3 +86,29 @@ def test_near_misses_and_values_with_other_readers(body, old, new, taken):
     assert fast == pytest.approx(loss, 1e-5)
     for name, gradient in plain.items():
         assert_close(fused[name], gradient)
+
+
+@pytest.mark.parametrize(
+    ("body", "taken"),
+    [
+        ("p = MatMul(x, w) y = Add(b, p)", True),
+        ("p = MatMul(x, w) q = Add(p, b) y = Mul(p, q)", True),
+        ("p = MatMul(x, w) y = Add(p, p)", True),
+        ("t = Transpose(v) p = MatMul(x, t) q = Add(p, b) y = Softmax(q)", True),
+        ("r = Gather(x, zero) y = Gemm<transB = 1>(r, v, b)", True),
+        ("r = Gather(x, zero) t = Transpose(w) y = Gemm<transB = 1>(r, t)", True),
+        ("y = MatMul(b, v)", True),
+        ("r = Gather(x, zero) y = Gemm<alpha = 2.0>(r, w, b)", False),
+        ("y = Gemm<transA = 1>(v, v)", False),
+    ],
+)
+def test_linear_layers(body, taken):
+    weights = {"x": normal(2, 3, 33), "w": normal(33, 40), "v": normal(40, 33), "b": normal(40)}
+    model = parse(f"() => (y) {{ {body} }}", **{k: a / 4 for k, a in weights.items()}, zero=0)
+    assert ("MatrixProduct" in kernels_in(model)) == taken
+    plain, fused = (Step(model, fused=f) for f in ((), FUSED))
+    target = normal(*(dim.dim_value for dim in plain.recorded.target.type.tensor_type.shape.dim))
+    (loss, expected), (fast, found) = plain({}, target), fused({}, target)
+    assert (fast, found.keys()) == (pytest.approx(loss, 1e-5), expected.keys())
+    for name, gradient in expected.items():
+        assert_close(found[name], gradient)

@@ -96,6 +96,34 @@ def test_layer_norm(call, shape):
         assert_near(actual, expected, 1e-5)
 
 
+@pytest.mark.parametrize(("turn_a", "turn_b"), [(0, 0), (0, 1), (1, 0), (1, 1)])
+@pytest.mark.parametrize(
+    "sizes", [(1, 1, 1), (31, 5, 70), (50, 401, 133), (7, 9, 450), (3, 0, 5), (0, 4, 3), (5, 1, 9)]
+)
+def test_matrix_products(call, sizes, turn_a, turn_b):
+    random, (rows, depth, columns) = np.random.default_rng(0), sizes
+    a, b, bias = (
+        normal(random, rows, depth),
+        normal(random, depth, columns),
+        normal(random, columns),
+    )
+    inputs = [a.T.copy() if turn_a else a, b.T.copy() if turn_b else b, bias][: 3 - turn_a]
+    alone, shared = (
+        call("MatrixProduct", inputs, [(rows, columns)], transA=turn_a, transB=turn_b, workers=n)[0]
+        for n in (1, 5)
+    )
+    assert_near(alone, np.float64(a) @ b + (0 if turn_a else bias), 1e-5)
+    np.testing.assert_array_equal(shared, alone)
+
+
+def test_softmax_gradient(call):
+    x = normal(np.random.default_rng(0), 3, 4, 37)
+    y, g, [dx] = in_pytorch(lambda x: x.softmax(-1), [x], np.random.default_rng(1))
+    y = np.float32(y.detach())
+    y[0, 0], dx[0, 0] = np.nan, 0
+    assert_near(call("SoftmaxGradient", [y, g], [x.shape])[0], dx, 1e-5)
+
+
 def test_activations(call):
     x = np.float32([*np.linspace(-15, 15, 3001), 1e30, -1e30, np.nan])
     y, g, [dx] = in_pytorch(F.gelu, [x], np.random.default_rng(0))

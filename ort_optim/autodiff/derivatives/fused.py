@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from ort_optim.autodiff.derivatives.registry import derivative
 from ort_optim.autodiff.tape import Node
 from ort_optim.graph.contract import DOMAIN
@@ -26,6 +28,16 @@ def convolution(node: Node, g: Tensor) -> list[Tensor | None]:
     return [*gradients, g.op("Reshape", [0, 0, -1]).op("ReduceSum", [0, 2], keepdims=0)]
 
 
+@derivative(f"{DOMAIN}.MatrixProduct")
+def linear(node: Node, g: Tensor) -> list[Tensor | None]:
+    """Its inputs are x, a matrix or its transpose, and any bias."""
+    (x, w, *_), names, turned = node.inputs, node.proto.input, node.attributes["transB"]
+    product = partial(node.tape.kernel, "MatrixProduct", workspace=False)
+    [dx] = product([g, w], names[:1], transB=1 - turned)
+    [dw] = product([g, x] if turned else [x, g], names[1:2], transA=1)
+    return [dx, dw, node.sum_to(g, 2) if node.has(2) else None]
+
+
 @derivative(f"{DOMAIN}.BatchNorm")
 def batch_norm(node: Node, g: Tensor) -> list[Tensor]:
     inputs = [*node.inputs, *map(node.tape.tensor, node.proto.output[1:]), g]
@@ -47,3 +59,8 @@ def gelu(node: Node, g: Tensor) -> list[Tensor]:
 @derivative(f"{DOMAIN}.Relu")
 def relu(node: Node, g: Tensor) -> list[Tensor]:
     return node.tape.kernel("ReluGradient", [node.y, g], node.proto.input, workspace=False)
+
+
+@derivative(f"{DOMAIN}.Softmax")
+def softmax(node: Node, g: Tensor) -> list[Tensor]:
+    return node.tape.kernel("SoftmaxGradient", [node.y, g], node.proto.input, workspace=False)

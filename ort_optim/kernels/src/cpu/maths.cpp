@@ -4,6 +4,7 @@
 #include "maths.h"
 
 #include "layers/element_loops.h"
+#include "layers/matrix_loops.h"
 #include "layers/product_loops.h"
 #include "team.h"
 // After team.h, whose packs it uses.
@@ -253,8 +254,9 @@ void sweep(const UpdateTask& task, int64_t begin, int64_t end) {
 // clang-format off
 const Maths ORT_OPTIM_ISA = {
     ORT_OPTIM_ISA_NAME, squares, sum_rows, sum_and_update, update, sweep_due, sweep,
-    {kPanel, kTile, multiply, depthwise, depthwise_input, depthwise_weights, batch_norm,
-     batch_norm_gradient, layer_norm, layer_norm_gradient, gelu, relu_gradient, sum_bag}};
+    {kPanel, kTile, multiply, depthwise, depthwise_input, depthwise_weights,
+     kStrip, kBlockColumns, kMatrixScratch, multiply_matrices, batch_norm, batch_norm_gradient,
+     layer_norm, layer_norm_gradient, gelu, relu_gradient, softmax_gradient, sum_bag}};
 // clang-format on
 
 }  // namespace ort_optim::cpu

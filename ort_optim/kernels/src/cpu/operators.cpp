@@ -2,6 +2,7 @@
 
 #include "layers/convolution.h"
 #include "layers/lookups.h"
+#include "layers/matrices.h"
 #include "layers/normalization.h"
 #include "step.h"
 
@@ -16,6 +17,7 @@ const NamedOperator* backend::own_operators() {
       {"Convolution", make<Convolve<'y'>>},
       {"ConvolutionInputGradient", make<Convolve<'x'>>},
       {"ConvolutionWeightsGradient", make<Convolve<'w'>>},
+      {"MatrixProduct", make<MatrixProduct>},
       {"BatchNorm", make<BatchNorm<false>>},
       {"BatchNormGradient", make<BatchNorm<true>>},
       {"LayerNorm", make<LayerNorm<false>>},
@@ -23,6 +25,7 @@ const NamedOperator* backend::own_operators() {
       {"Gelu", make<Elementwise<&Layers::gelu, false>>},
       {"GeluGradient", make<Elementwise<&Layers::gelu, true>>},
       {"ReluGradient", make<Elementwise<&Layers::relu_gradient, true>>},
+      {"SoftmaxGradient", make<SoftmaxGradient>},
       {},
   };
   return operators;

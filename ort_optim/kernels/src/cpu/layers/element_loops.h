@@ -142,6 +142,13 @@ ORT_OPTIM_LOOP void relu_gradient(int64_t size, const float* y, const float* g, 
   });
 }
 
+// Of one row. Attention makes NaN of a row in which everything is masked, and then zeroes it.
+ORT_OPTIM_LOOP void softmax_gradient(int64_t width, const float* y, const float* g, float* result) {
+  const auto share = [&](auto at) { return at.load(y) >= 0 ? at.load(y) : decltype(at.load(y)){}; };
+  const float mean = Thread().sum(width, [&](auto at) { return share(at) * at.load(g); });
+  Thread().each(width, [&](auto at) { at.store(result, share(at) * (at.load(g) - mean)); });
+}
+
 template <class T, class At, int kWidth, int kPacks>
 ORT_OPTIM_INLINE int64_t sum_columns(const Bags& b, int64_t begin, int64_t end, float* sum,
                                      int64_t column) {

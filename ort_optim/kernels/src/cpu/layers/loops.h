@@ -20,6 +20,20 @@ struct Product {
   Index i, j, k;
 };
 
+// A matrix of which one step is 1.
+struct Strided {
+  const float* data;
+  int64_t row_step, column_step;
+};
+
+// c = a * b + bias.
+struct Matrices {
+  Strided a, b;
+  const float* bias;  // May be null.
+  float* c;
+  int64_t c_step, rows, columns, depth;
+};
+
 // One channel of a depthwise convolution. Both planes are laid out in scratch so that
 // y[p] = the sum over t of w[t] * x[p + taps[t]], with zeros wherever no element is placed.
 struct Depthwise {
@@ -61,6 +75,9 @@ struct Layers {
   void (*depthwise_weights)(const Depthwise&, const float* x, const float* g, float* dw,
                             float* scratch);
 
+  int64_t strip, most_columns, matrix_scratch;  // Columns go by strips; the scratch is in floats.
+  void (*multiply_matrices)(const Matrices&, float* scratch);
+
   void (*batch_norm)(const Channel&, const float* x, float* y, float* mean, float* variance);
   void (*batch_norm_gradient)(const Channel&, const float* g, const float* x, float mean,
                               float variance, float* dx, float* dscale, float* dbias);
@@ -72,6 +89,7 @@ struct Layers {
   // With `g`, the gradient; else the function itself.
   void (*gelu)(int64_t size, const float* x, const float* g, float* result);
   void (*relu_gradient)(int64_t size, const float* y, const float* g, float* result);
+  void (*softmax_gradient)(int64_t width, const float* y, const float* g, float* result);
   void (*sum_bag)(const Bags&, int64_t begin, int64_t end, float* sum);
 };
 

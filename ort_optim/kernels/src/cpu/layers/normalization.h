@@ -102,6 +102,24 @@ class LayerNorm : public Operator {
   float epsilon_;
 };
 
+// Over the last axis, from the result `y` and its gradient.
+struct SoftmaxGradient : Operator {
+  explicit SoftmaxGradient(const Attributes&) {}
+
+  void compute(Node& node) const override {
+    const Tensor y = node.input("y");
+    const float *values = y.as<float>(), *g = node.input("g").shaped(y.shape).as<float>();
+    float* result = node.output<float>(y.shape);
+    const int64_t width = std::max<int64_t>(y.shape.rank ? y.shape.sizes[y.shape.rank - 1] : 1, 1);
+    in_pieces(node.queue(), y.shape.size(), rows_in_a_piece(width) * width,
+              [&](int64_t, int64_t begin, int64_t end) {
+                for (int64_t at = begin; at < end; at += width) {
+                  maths->layers.softmax_gradient(width, values + at, g + at, result + at);
+                }
+              });
+  }
+};
+
 // Takes `x`, and `g` for a gradient.
 template <auto Layers::* kLoop, bool kGradient>
 struct Elementwise : Operator {
