@@ -48,7 +48,7 @@ def main() -> None:
     args, backbone = minilm.parse_arguments(__doc__), minilm.download()
     args.out.mkdir(parents=True, exist_ok=True)
     apart(quantize, backbone, args.out / "minilm-q4.onnx")
-    lora = oo.LoRA(rank=8, alpha=16, targets=["*/query/*", "*/value/*"])
+    lora = oo.LoRA(rank=8, alpha=16)
     adapted = apart(measured, args.out / "minilm-q4.onnx", args, lora)
     full = apart(measured, backbone, args, None)
     print(f"LoRA on 4 bits:  {adapted}\nall, in float32: {full}")

@@ -52,7 +52,7 @@ def fine_tune(backbone: Path, args: argparse.Namespace, lora: oo.LoRA | None = N
 
     rules = {
         "head.*": oo.AdamW(lr=schedule(2e-3)),
-        "*": oo.AdamW(lr=schedule(1e-3 if lora else 5e-5)),
+        "*": oo.AdamW(lr=schedule(3e-3 if lora else 5e-5)),
     }
     if lora is None:
         rules = {"*word_embeddings*": oo.RowwiseAdagrad(lr=schedule(2e-3)), **rules}

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from ort_optim.graph.checks import StepOptions
@@ -181,6 +182,10 @@ class Optimizer(torch.optim.Optimizer):
             groups.append(Group(str(index), rule, tuple(live)))
             for name, p in live.items():
                 order, kept = _order(p), self.state.get(p, {})
+                if not _in_order(p, order).is_contiguous():
+                    raise ValueError(
+                        f"parameter {name!r} is transposed or has gaps; make it contiguous"
+                    )
                 slots = {
                     slot.name: _slot(name, p, slot, kept.get(slot.name)) for slot in rule.slots()
                 }
@@ -321,9 +326,14 @@ def _slot(name: str, p: torch.Tensor, slot: Slot, kept: torch.Tensor | None) -> 
     strides = (1,) if slot.per_row else p.stride()
     if kept is not None and (kept.dtype, kept.device, kept.stride()) == (dtype, p.device, strides):
         return kept
-    new = torch.empty_strided(shape, strides, dtype=dtype, device=p.device)
+    if p.is_cpu:  # NumPy asks for huge pages, which spare a large table many misses.
+        room = open_device("cpu").zeros((shape.numel() * dtype.itemsize,), np.dtype(np.uint8))
+        flat = torch.from_numpy(room.exposed).view(dtype)
+    else:
+        flat = torch.zeros(shape.numel(), dtype=dtype, device=p.device)
+    new = flat.as_strided(shape, strides)
     if kept is None and not isinstance(slot.initial, str):
-        return new.fill_(slot.initial)
+        return new.fill_(slot.initial) if slot.initial else new
     return new.copy_(p.detach() if kept is None else kept)
 
 

@@ -18,6 +18,7 @@ from ort_optim.atomic import FilePath, checked_path
 from ort_optim.checkpoint.contents import Section
 from ort_optim.checkpoint.matching import Request
 from ort_optim.interrupts import uninterrupted
+from ort_optim.notices import warn
 from ort_optim.printing import ProgressBar
 from ort_optim.runtime.store import Store
 from ort_optim.trainer.batches import as_mapping
@@ -100,7 +101,7 @@ class Loop:
             self._save()
             if callback is not None:
                 callback(at.epoch, row)
-        if self._best and self.patience is not None and self._epochs_since_best():
+        if self.patience is not None and self._epochs_since_best():
             self._restore()
         return self._at.history
 
@@ -164,6 +165,10 @@ class Loop:
             for name, buffer in self._buffers().items():
                 buffer.assign(self._best[name])
 
+        if self._best.keys() != self._buffers().keys():
+            return warn(
+                "the checkpoint lacks the best epoch's weights, so fit ends on the last ones"
+            )
         with self.store.lock, self.store.writing():
             uninterrupted(work)
 

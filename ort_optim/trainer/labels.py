@@ -143,12 +143,16 @@ def _targets(criteria: Sequence[Criterion], target: Any) -> dict[str, Any]:
             raise ValueError("the model computes its own loss, so its labels go in the inputs")
         raise ValueError(f"the loss {criteria[0].options.kind!r} takes no target")
     names = [criterion.name for criterion in takers]
+    shared = len({criterion.outputs for criterion in takers}) == 1
+    in_order = isinstance(target, list | tuple) and len(target) == len(takers) > 1
+    if in_order and shared:  # Else it may be one target, as a list of its samples.
+        in_order = all(isinstance(item, str) or getattr(item, "shape", ()) for item in target)
     if isinstance(target, Mapping):
         found = _by_name("the target", target, takers, strict=True)
-    elif target is None or len({criterion.outputs for criterion in takers}) == 1:
-        found = dict.fromkeys(names, target)
-    elif isinstance(target, list | tuple) and len(target) == len(takers):
+    elif in_order:
         found = dict(zip(names, target, strict=True))
+    elif target is None or shared:
+        found = dict.fromkeys(names, target)
     elif (table := as_mapping(target)) is not None:
         found = _by_name("the target", table, takers, strict=False)
     else:

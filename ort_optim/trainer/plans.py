@@ -46,13 +46,10 @@ class Batch(NamedTuple):
         return next((array.shape[0] for array in arrays if array.shape), 1)
 
     def is_empty(self) -> bool:
-        """Bags may be empty in a batch that is not, and the offsets of no bags are [0]."""
-        sizes = [array.size for array in self.feeds.values() if array.shape]
-        return (
-            0 in sizes
-            and all(size <= 1 for size in sizes)
-            and (not any(sizes) or not self.samples())
-        )
+        """One input does not tell: bags may be empty in a batch that is not."""
+        empty = [not array.size for array in self.feeds.values() if array.shape]
+        targets = [not array.size for array in self.targets() if array is not None]
+        return all(targets) and sum(empty) > len(targets) if targets else any(empty) and all(empty)
 
 
 class Plans:

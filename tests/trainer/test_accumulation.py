@@ -224,3 +224,15 @@ def test_bags_and_padding_stay_sparse():
     assert_same(whole, pieces)
     moved = (pieces.params["weight"] != module.weight.detach().numpy()).any(1)
     assert np.flatnonzero(moved).tolist() == [1, 3, 5]
+
+
+def test_parameters_that_share_one_gradient():
+    text = """(float[b, 2] x) => (float[b, 2] y) {
+        t = Reshape(c, flat)  s = Sum(a, d, t)  y = Mul(x, s) }"""
+    model = parse(text, a=normal(2), d=normal(2, seed=1), c=normal(1, 2), flat=[2])
+    whole, pieces = (oo.Trainer(model, oo.SGD(lr=0.1), accumulate=n) for n in (1, 2))
+    x, y = normal(7, 2), normal(7, 2, seed=1)
+    whole.step({"x": x}, y)
+    for rows in (slice(3), slice(3, 7)):
+        pieces.step({"x": x[rows]}, y[rows])
+    assert_same(whole, pieces)

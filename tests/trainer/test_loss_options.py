@@ -218,3 +218,10 @@ def test_bad_sample_weights_change_nothing(loss, weights, message):
     with pytest.raises(ValueError, match=message):
         trainer.step({"ids": [1, 2]}, np.ones((2, 3)), weights)
     assert snapshot(trainer) == before
+
+
+def test_two_losses_on_one_output_share_a_target_or_take_one_each():
+    check(["mse", "l1"], lambda p: F.mse_loss(p, tensor(UNIT)) + F.l1_loss(p, tensor(UNIT)), UNIT)
+    expected = lambda p: F.mse_loss(p, tensor(UNIT)) + F.cross_entropy(p, tensor(CLASSES))  # noqa: E731
+    for target in ([UNIT, CLASSES], {"y": UNIT, "y_2": CLASSES}):
+        check(["mse", "cross_entropy"], expected, target)
