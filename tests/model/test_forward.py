@@ -154,7 +154,7 @@ def test_a_model_that_cannot_reach_our_opset_is_refused(opset, body, message):
 
 
 def test_what_is_not_a_model_is_refused(tmp_path):
-    with pytest.raises(TypeError, match="ModelProto or a path, got dict"):
+    with pytest.raises(TypeError, match="its bytes or a path, got dict"):
         prepare({})
     (tmp_path / "model.onnx").write_text("not a model")
     with pytest.raises(ValueError, match="is not an ONNX model"):
