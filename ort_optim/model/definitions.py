@@ -167,18 +167,25 @@ def _convolution(node: View) -> Tensor | None:
 
 @_defines("MaxPool", "AveragePool", "LpPool")
 def _pool(node: View) -> Tensor | None:
-    """Say `ceil_mode` as padding. ONNX infers a last window that starts past the input's end."""
+    """Say `ceil_mode` as padding.
+
+    ONNX infers a last window that starts past the input's end, and older runtimes make one, or
+    count what overhangs in an average.
+    """
     options, dims = dict(node.attributes), node.known_dims()
     sizes = [size for size in (dims or ())[2:] if isinstance(size, int)]
     if not options.pop("ceil_mode", 0) or any(node.proto.output[1:]):
         return None
     window = Window(options, options["kernel_shape"])
-    if window.auto_pad.startswith("SAME") or len(sizes) != window.rank:
+    if window.auto_pad.startswith("SAME"):
         return None
     before, after = window.pads[: window.rank], window.pads[window.rank :]
-    count = -(-(sizes + before + after - window.extent) // window.strides) + 1
-    count -= (count - 1) * window.strides >= sizes + before
-    extra = np.maximum((count - 1) * window.strides + window.extent - sizes - before - after, 0)
+    # Enough for a last window of any input, and too little for one that holds none of it.
+    extra = np.maximum(np.minimum(window.strides, window.extent - after) - 1, 0)
+    if len(sizes) == window.rank:  # Then just what that window needs.
+        extra = np.maximum(
+            extra - (sizes + before + after + extra - window.extent) % window.strides, 0
+        )
     x, pads = node.x, np.r_[before, after + extra]
     if extra.any() and options.pop("count_include_pad", 0):  # The extra does not count.
         x, pads = x.op("Pad", np.r_[0, 0, before, 0, 0, after]), np.r_[0 * before, extra]

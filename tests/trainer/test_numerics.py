@@ -6,6 +6,7 @@ import onnxruntime
 import pytest
 from onnx import numpy_helper
 from peers import assert_near, exported, torch, train_beside
+from small_models import normal, parse
 
 import ort_optim as oo
 from ort_optim.autodiff import prepare
@@ -170,3 +171,27 @@ def test_left_padding_masks_whole_rows(way, opset, tmp_path):
         }
 
     train_beside(module, exported(module, batch(4), way, opset_version=opset), batch, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "padding"), [(2, 2, 0), (3, 2, 1), (2, 3, 1), (4, 3, 2)]
+)
+@pytest.mark.parametrize("kind", ["max", "with padding", "without"])
+def test_ceil_mode_on_sizes_that_only_a_batch_tells(kind, kernel, stride, padding):
+    torch = pytest.importorskip("torch")
+    counted = {} if kind == "max" else {"count_include_pad": kind == "with padding"}
+    pool = torch.nn.functional.avg_pool1d if counted else torch.nn.functional.max_pool1d
+    options = f"kernel_shape = [{kernel}], strides = [{stride}], pads = [{padding}, {padding}]"
+    options += "".join(f", {name} = {value:d}" for name, value in counted.items())
+    model = parse(
+        f"""(float[1, 1, n] x) => (float[1, 1, m] y) {{ h = Mul(x, w)
+            y = {"Average" if counted else "Max"}Pool<ceil_mode = 1, {options}>(h) }}""",
+        w=np.ones(1, "f"),
+    )
+    trainer = oo.Trainer(model, oo.SGD())
+    for size in range(4, 10):
+        x = normal(1, 1, size)
+        expected = pool(torch.tensor(x), kernel, stride, padding, ceil_mode=True, **counted).numpy()
+        np.testing.assert_allclose(trainer.predict({"x": x}), expected, atol=1e-6)
+        gradient = trainer.gradients({"x": x}, 0 * expected)[1]["w"]
+        assert gradient == pytest.approx(2 * np.mean(expected**2), 1e-5)

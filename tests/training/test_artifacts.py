@@ -127,7 +127,7 @@ def test_a_failure_keeps_the_earlier_files(tmp_path):
         ({"loss": "hinge"}, ValueError, "loss must be one of 'mse'"),
         ({"optimizer": "adagrad"}, TypeError, "needs a rule"),
         ({"nonfinite": "allow"}, ValueError, "nonfinite must be one of"),
-        ({"model": b"model"}, TypeError, "ModelProto or a path"),
+        ({"model": 7}, TypeError, "its bytes or a path"),
         (
             {"model": embedding_model(START | {"bias": np.zeros(3, np.float16)})},
             TypeError,
