@@ -74,7 +74,12 @@ def open_session(
     if profile is not None:
         options.enable_profiling, options.profile_file_prefix = True, profile
     session = module.InferenceSession(
-        model.SerializeToString(), options, providers=[provider], enable_fallback=0
+        model.SerializeToString(),
+        options,
+        providers=[provider],
+        enable_fallback=0,
+        # It moves a Pad's zeros into a pool's own padding, which a pool may leave out.
+        disabled_optimizers={"Pad_Fusion"},
     )
     forks.never_free_in_a_child(session)
     session.disable_fallback()
