@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import numpy as np
 from harness import Step
-from huggingface_hub import hf_hub_download
 
 import ort_optim as oo
 
@@ -19,6 +18,8 @@ def batch(length: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
 
 
 def ours(threads: int, length: int) -> Step:
+    from huggingface_hub import hf_hub_download  # The oldest environment lacks it.
+
     backbone = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     rules = {"*word_embeddings*": oo.RowwiseAdagrad(lr=1e-5), "*": oo.AdamW(lr=1e-6)}
     trainer = oo.Trainer(
