@@ -5,7 +5,8 @@ from __future__ import annotations
 import inspect
 import warnings
 
-_INSIDE = ("ort_optim.", "contextlib", "onnxruntime.training.")  # The last two call back into us.
+# All but the first call back into us.
+_INSIDE = ("ort_optim.", "contextlib", "onnxruntime.training.", "torch.optim.")
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

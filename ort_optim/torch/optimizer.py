@@ -16,7 +16,9 @@ import torch
 from ort_optim.graph.checks import StepOptions
 from ort_optim.graph.groups import Assigned, Group, Rules, assign_groups
 from ort_optim.names import listed, matches
+from ort_optim.notices import warn
 from ort_optim.rules import SGD, Rule, Slot
+from ort_optim.rules.adam import Moments
 from ort_optim.runtime.gradients import SparseGrad
 from ort_optim.runtime.selection import choose_library, open_device
 from ort_optim.runtime.sessions import Sessions
@@ -180,6 +182,12 @@ class Optimizer(torch.optim.Optimizer):
             live = {name: p for name, p in pairs if p.requires_grad or p.grad is not None}
             rule = _in_effect(rule, group)
             groups.append(Group(str(index), rule, tuple(live)))
+            late = [name for name, p in live.items() if step and not self.state.get(p)]
+            if late and (isinstance(rule, Moments) or group.get("lr_decay")):
+                warn(
+                    f"{listed(late)} join at step {int(step) + 1}, and share that count, where "
+                    "PyTorch would count from 1; to match it, give them an optimizer of their own"
+                )
             for name, p in live.items():
                 order, kept = _order(p), self.state.get(p, {})
                 if not _in_order(p, order).is_contiguous():
