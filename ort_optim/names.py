@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from fnmatch import fnmatchcase
 from itertools import islice
 
@@ -36,7 +36,7 @@ def select(
     return chosen
 
 
-def listed(names: Collection[str], most: int = 8) -> str:
+def listed(names: Collection[str], most: int = 8, show: Callable[[str], str] = repr) -> str:
     """The first few names, quoted, and the number of the rest."""
     more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, islice(names, most))) + more
+    return ", ".join(map(show, islice(names, most))) + more

@@ -66,8 +66,8 @@ class Gradients:
 
     @property
     def graph_inputs(self) -> list[onnx.ValueInfoProto]:
-        added = [value for item in self.labels for value in (item.target, item.sample_weight)]
-        return [*self.inputs, *filter(None, added), *self.weights]
+        added = [value for item in self.labels for value in item.inputs]
+        return [*self.inputs, *added, *self.weights]
 
 
 def differentiate(
@@ -122,9 +122,9 @@ def record(
     loss = reduce(Tensor.__add__, (v if weight == 1 else v * weight for v, weight in shares))
     predictions = [tape.tensor(criterion.outputs[0]) for criterion in criteria if evaluating]
     tape.follow()
-    added = [value for item in labels for value in (item.target, item.sample_weight) if value]
     parts = {"": Term(loss, None)}
     if mode != "whole":
+        added = [value for item in labels for value in item.inputs]
         data = [value.name for value in (*added, *forward.inputs)]
         parts = terms.split(tape, loss, data, forward.trainable)
 

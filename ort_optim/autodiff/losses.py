@@ -17,7 +17,7 @@ from ort_optim.autodiff.probabilities import before_sigmoid, before_softmax, che
 from ort_optim.autodiff.tape import Tape, UnknownRankError
 from ort_optim.ir.recorder import Tensor, count_up_to, exactly, value_info
 from ort_optim.model import storage
-from ort_optim.model.shapes import Dims
+from ort_optim.model.shapes import Dims, fixed_sizes
 from ort_optim.model.stability import stable_logarithm
 
 IGNORE_INDEX = -100
@@ -30,6 +30,10 @@ class Labels:
     target: onnx.ValueInfoProto | None
     sample_weight: onnx.ValueInfoProto | None
     probability: bool
+
+    @property
+    def inputs(self) -> list[onnx.ValueInfoProto]:
+        return [value for value in (self.target, self.sample_weight) if value is not None]
 
 
 def record(tape: Tape, criterion: Criterion) -> tuple[Tensor, Labels]:
@@ -75,11 +79,20 @@ class _Site:
             shaped = prediction = prediction.op("Reshape", [-1])
         return prediction, self.input("target", self.dims(shaped), np.float32)
 
+    def error(self) -> Tensor:
+        prediction, target = self.with_target(self.predictions[0])
+        return prediction - target
+
+    def smoothed(self, picked: Tensor, log_p: Tensor, axis: int) -> Tensor:
+        """The targets' log probabilities, with the smoothing's share spread over all classes."""
+        share = self.options.label_smoothing
+        return picked * (1 - share) + log_p.mean(axis) * share if share else picked
+
     def input(self, role: str, dims: Dims | int, dtype: type) -> Tensor:
         """A new input of any shape of that rank, or one that fails unless it is exactly `dims`."""
         tape, value = self.tape, self.tape.recorder.fresh(role, dtype)
         sizes = [None] * dims if isinstance(dims, int) else dims
-        self.inputs[role] = value_info(value, [s if isinstance(s, int) else None for s in sizes])
+        self.inputs[role] = value_info(value, fixed_sizes(sizes))
         tape.shapes.declare([self.inputs[role]])
         if isinstance(dims, int):
             return value
@@ -113,7 +126,7 @@ class _Site:
         if (rank := self.criterion.weight_rank) is None:
             return losses
         dims = self.dims(losses)
-        if rank > len(dims) and not dims:
+        if rank and not dims:
             raise ValueError(
                 f"sample_weight needs a loss for each sample, but that of {self.output!r} is one "
                 "number; a function should leave out its mean"
@@ -127,16 +140,16 @@ class _Site:
 
 
 def _mse(site: _Site) -> Tensor:
-    error = Tensor.__sub__(*site.with_target(site.predictions[0]))
+    error = site.error()
     return site.mean(error * error)
 
 
 def _l1(site: _Site) -> Tensor:
-    return site.mean(abs(Tensor.__sub__(*site.with_target(site.predictions[0]))))
+    return site.mean(abs(site.error()))
 
 
 def _huber(site: _Site) -> Tensor:
-    error, delta = Tensor.__sub__(*site.with_target(site.predictions[0])), site.options.delta
+    error, delta = site.error(), site.options.delta
     slope = error.op("Clip", -delta, delta)
     return site.mean(slope * (error - 0.5 * slope))
 
@@ -155,7 +168,7 @@ def _bce_with_logits(site: _Site) -> Tensor:
 
 
 def _cross_entropy(site: _Site) -> Tensor:
-    tape, smoothing = site.tape, site.options.label_smoothing
+    tape = site.tape
     axis = checked_class_axis(site.output, tape.shapes.dims(site.output), site.criterion.class_axis)
     dims = site.dims(site.predictions[0])
     classes = tape.vector([dims[axis]]).op("Squeeze")
@@ -165,11 +178,9 @@ def _cross_entropy(site: _Site) -> Tensor:
         weights = site.per_class("class_weight", dims, axis)
         log_p = log_p * weights.op("Reshape", [-1] + [1] * (len(dims) - 1 - axis))
 
-    def smoothed(picked: Tensor) -> Tensor:
-        return picked * (1 - smoothing) + log_p.mean(axis) * smoothing if smoothing else picked
-
     if site.criterion.soft:
-        return site.mean(-smoothed((site.input("target", dims, np.float32) * log_p).sum(axis)))
+        picked = (site.input("target", dims, np.float32) * log_p).sum(axis)
+        return site.mean(-site.smoothed(picked, log_p, axis))
     target = site.input("target", dims[:axis] + dims[axis + 1 :], np.int64)
     counted = ~target.equals(IGNORE_INDEX)
     labels = target * counted.cast(np.int64)
@@ -177,7 +188,8 @@ def _cross_entropy(site: _Site) -> Tensor:
     labels = invalid.where(classes, labels)  # ONNX would count a negative class from the end.
     picked = log_p.op("GatherElements", labels.op("Unsqueeze", [axis]), axis=axis)
     site.demands("each target must be a class or -100")
-    total = site.weighted(counted.where(smoothed(picked.op("Squeeze", [axis])), 0)).sum()
+    picked = site.smoothed(picked.op("Squeeze", [axis]), log_p, axis)
+    total = site.weighted(counted.where(picked, 0)).sum()
     shares = counted.cast(np.float32)
     if weights is not None:
         shares = shares * weights.op("Gather", invalid.where(np.int64(0), labels))
@@ -222,10 +234,7 @@ def _in_batch_softmax(site: _Site) -> Tensor:
     own = count_up_to(site.tape.vector(rows)).op("Unsqueeze", [1])
     picked = log_p.op("GatherElements", own, axis=1)
     site.demands("in_batch_softmax must have a candidate for each query")
-    picked = site.tape.reshape(picked, rows)
-    if smoothing := site.options.label_smoothing:
-        picked = picked * (1 - smoothing) + log_p.mean(1) * smoothing
-    return site.mean(-picked)
+    return site.mean(-site.smoothed(site.tape.reshape(picked, rows), log_p, 1))
 
 
 def _own(site: _Site) -> Tensor:

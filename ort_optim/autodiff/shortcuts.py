@@ -80,6 +80,10 @@ def _is_float32(node: View, *names: str) -> bool:
     return all(node.body.shapes.dtype(name) == np.float32 for name in names)
 
 
+def _works_on_last_axis(node: View) -> bool:
+    return node.attributes.get("axis", -1) in (-1, len(node.known_dims() or ()) - 1)
+
+
 def _lookup(context: _Context, node: View) -> onnx.NodeProto | None:
     table = node.proto.input[0]
     if table not in context.tables or not reads_rows(node) or not node.known_dims(1):
@@ -226,9 +230,8 @@ def _layer_norm(node: View, x: str, scale: str, bias: str, epsilon: float) -> on
 
 
 def _whole_layer_norm(context: _Context, node: View) -> onnx.NodeProto | None:
-    last = node.attributes.get("axis", -1) in (-1, len(node.known_dims() or ()) - 1)
     if (
-        not last
+        not _works_on_last_axis(node)
         or not node.has(2)
         or any(context.tape.readers[n] for n in node.proto.output[1:] if n)
     ):
@@ -269,8 +272,7 @@ def _relu(context: _Context, node: View) -> onnx.NodeProto | None:
 
 def _softmax(context: _Context, node: View) -> onnx.NodeProto | None:
     """Likewise."""
-    last = node.attributes.get("axis", -1) in (-1, len(node.known_dims() or ()) - 1)
-    if not last or not _is_float32(node, node.y.name):
+    if not _works_on_last_axis(node) or not _is_float32(node, node.y.name):
         return None
     return helper.make_node("Softmax", node.proto.input, node.proto.output, domain=DOMAIN)
 

@@ -16,7 +16,7 @@ from ort_optim.ir import edges, nodes
 from ort_optim.ir.recorder import Recorder, Tensor, element_type
 from ort_optim.model import storage
 from ort_optim.model.body import Body, View
-from ort_optim.model.shapes import Dims, Shapes, Size
+from ort_optim.model.shapes import Dims, Shapes, Size, fixed_sizes
 
 # Operators whose derivative can be infinite where their own value is fine.
 _STEEP = frozenset({"Sqrt", "Pow", "Log", "Div", "Reciprocal", "ReduceLogSum"})
@@ -99,7 +99,7 @@ class Tape(Body):
 
     def declare(self, name: str, like: str) -> None:
         dims, kind = self.shapes.dims(like), element_type(self.shapes.dtype(like) or np.float32)
-        sizes = dims and [size if isinstance(size, int) else None for size in dims]
+        sizes = None if dims is None else fixed_sizes(dims)
         self.declared.append(helper.make_tensor_value_info(name, kind, sizes))
 
     def kernel(
@@ -111,7 +111,7 @@ class Tape(Body):
         **attributes: Any,
     ) -> list[Tensor]:
         """Record one of our kernels, whose results are `like` those float32 values."""
-        models = [*like, ""][: len(like) + workspace]
+        models = [*like, ""] if workspace else like
         outputs = [self.recorder.fresh(name.lower(), np.float32) for _ in models]
         for output, model in zip(outputs, models, strict=True):
             self.declare(output.name, model)

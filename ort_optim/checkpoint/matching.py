@@ -8,7 +8,6 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
-from itertools import islice
 from typing import Any
 
 from ort_optim import arguments
@@ -151,9 +150,8 @@ def match(
     return Fit(targets, taken, stateless, left_out, progress, differences)
 
 
-def _reasons(left_out: Mapping[str, str], most: int = 6) -> str:
-    shown = ", ".join(f"{name!r} ({why})" for name, why in islice(left_out.items(), most))
-    return shown + (f" and {len(left_out) - most} more" if len(left_out) > most else "")
+def _reasons(left_out: Mapping[str, str]) -> str:
+    return listed(left_out, 6, lambda name: f"{name!r} ({left_out[name]})")
 
 
 def _progress(

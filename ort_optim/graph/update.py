@@ -43,8 +43,8 @@ def update(
     the state; `gradient` is grad and, unless that is dense, rows and count. `outputs` are the new
     weights and state.
     """
-    attributes = {**operator_attributes(rule), "sparse": param.gradient != "dense"}
-    attributes |= rule_attributes(rule, options)
+    sparse = param.gradient != "dense"
+    attributes = {**operator_attributes(rule), "sparse": sparse, **option_attributes(options)}
 
     def body(formal: Mapping[str, Tensor]) -> Sequence[Tensor]:
         old = [formal[_role(slot)] for slot in tensors]
@@ -65,9 +65,9 @@ def update(
     )
 
 
-def rule_attributes(rule: Rule, options: StepOptions) -> dict[str, Any]:
+def option_attributes(options: StepOptions) -> dict[str, Any]:
     scaled, limit = options.loss_scale or options.norm, options.clip_value or 0.0
-    return {**operator_attributes(rule), "scaled": scaled, "clip_value": limit}
+    return {"scaled": scaled, "clip_value": limit}
 
 
 def salt(name: str) -> int:

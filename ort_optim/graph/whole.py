@@ -18,7 +18,7 @@ from ort_optim.graph.contract import DOMAIN
 from ort_optim.graph.params import Param
 from ort_optim.ir.recorder import Tensor
 from ort_optim.rules import Rule
-from ort_optim.rules.operators import operator_name
+from ort_optim.rules.operators import operator_attributes, operator_name
 
 STEP = "Step"
 
@@ -69,7 +69,8 @@ def step(
         attributes |= {f"parameter{count}.{key}": value for key, value in own.items()}
         count += 1
     for index, rule in enumerate(rules):
-        shared = {"rule": operator_name(rule), **update.rule_attributes(rule, options)}
+        shared = {"rule": operator_name(rule), **operator_attributes(rule)}
+        shared |= update.option_attributes(options)
         attributes |= {f"group{index}.{key}": value for key, value in shared.items()}
     recorder = status.recorder
     outputs = [recorder.fresh(name, np.float32) for name in ("scale", "runs", "sums")]

@@ -79,6 +79,15 @@ def name_all(nodes: Sequence[onnx.NodeProto]) -> None:
         node.name = node.name or names.claim(node.output[0])
 
 
+def replace_all(
+    owner: onnx.GraphProto | onnx.FunctionProto, nodes: Iterable[onnx.NodeProto]
+) -> None:
+    """Make `nodes`, which may be among its own, all the nodes of `owner`."""
+    copies = onnx.GraphProto(node=nodes)
+    del owner.node[:]
+    owner.node.extend(copies.node)
+
+
 def bound(node: onnx.NodeProto, values: Mapping[str, onnx.AttributeProto]) -> onnx.NodeProto:
     """A copy of a function's node, with the caller's `values` for the attributes it refers to."""
     result = copy(node)

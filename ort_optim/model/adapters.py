@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -73,9 +72,13 @@ def attach(
 ) -> list[Adapter]:
     """Add nodes and weights in place. An adapter that the model has already is taken up again."""
     graph, notes = model.graph, Notes(model)
+    readers: dict[str, list[onnx.NodeProto]] = {}
+    for node in graph.node:
+        for name in edges.reads(node):
+            readers.setdefault(name, []).append(node)
     products = [
         p
-        for p in _products(graph, arrays)
+        for p in _products(graph, arrays, readers)
         if not p.weight.endswith(_SUFFIXES) and p.weight not in notes.head
     ]
     if not products:
@@ -88,8 +91,7 @@ def attach(
         if not chosen.isdisjoint(names):
             by_weight.setdefault(product.weight, []).append(product)
 
-    readers = Counter(name for node in graph.node for name in edges.reads(node))
-    readers.update(value.name for value in graph.output)
+    outputs = {value.name for value in graph.output}
     recorder, random = Recorder([*arrays, *nodes.every_name(graph)]), np.random.default_rng(seed)
     adapters, added = [], {}
     for weight, uses in by_weight.items():
@@ -98,7 +100,8 @@ def attach(
         (depth, width), (a, b) = uses[0].shape, (weight + suffix for suffix in _SUFFIXES)
         if a in arrays and arrays[a].shape != (lora.rank, depth):
             raise ValueError(f"the model has the adapter {a!r} already, of rank {len(arrays[a])}")
-        mergeable = a not in arrays and readers[weight] == len(uses) and all(p.alone for p in uses)
+        unshared = len(readers[weight]) == len(uses) and weight not in outputs
+        mergeable = a not in arrays and unshared and all(p.alone for p in uses)
         adapter = Adapter(weight, a, b, lora.alpha / lora.rank, uses[0].transposed, mergeable)
         adapters.append(adapter)
         if a not in arrays:
@@ -116,7 +119,7 @@ def attach(
             adapter, product = added[node.output[0]]
             node.output[0] = adapter.plain[product.y] = recorder.claim(f"{product.y}/plain")
             body += _branch(recorder, adapter, product)
-    _replace_nodes(graph, body)
+    nodes.replace_all(graph, body)
     return adapters
 
 
@@ -142,12 +145,12 @@ def _branch(recorder: Recorder, adapter: Adapter, product: _Product) -> list[onn
     return body
 
 
-def _products(graph: onnx.GraphProto, arrays: Mapping[str, np.ndarray]) -> Iterator[_Product]:
+def _products(
+    graph: onnx.GraphProto,
+    arrays: Mapping[str, np.ndarray],
+    readers: Mapping[str, Sequence[onnx.NodeProto]],
+) -> Iterator[_Product]:
     writers = {name: node for node in graph.node for name in node.output}
-    readers: dict[str, list[onnx.NodeProto]] = {}
-    for node in graph.node:
-        for name in edges.reads(node):
-            readers.setdefault(name, []).append(node)
     shapes = {t.name: tuple(t.dims) for t in graph.initializer}
     shapes |= {name: array.shape for name, array in arrays.items()}
 
@@ -215,10 +218,4 @@ def merge(
     body = [node for node in graph.node if sums.isdisjoint(node.output)]
     for node in body:
         node.output[:] = [restored.get(name, name) for name in node.output]
-    _replace_nodes(graph, body)
-
-
-def _replace_nodes(graph: onnx.GraphProto, body: Sequence[onnx.NodeProto]) -> None:
-    copies = onnx.GraphProto(node=body)
-    del graph.node[:]
-    graph.node.extend(copies.node)
+    nodes.replace_all(graph, body)

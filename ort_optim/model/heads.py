@@ -15,6 +15,7 @@ from ort_optim.ir import nodes
 from ort_optim.ir.recorder import Recorder, Tensor, value_info
 from ort_optim.model import notes, storage, writing
 from ort_optim.model.lowering import lower, opset_of
+from ort_optim.model.shapes import fixed_sizes
 from ort_optim.names import listed
 
 WEIGHT, BIAS, MASK = "head.weight", "head.bias", "attention_mask"
@@ -116,7 +117,7 @@ def _described(
             f"a head needs floats of shape [batch, ..., features]; {value!r} is {dtype} of "
             f"rank {len(dims or declared) or 'unknown'}"
         )
-    sizes = [size if isinstance(size, int) else None for size in dims or declared]
+    sizes = fixed_sizes(dims or declared)
     if len(declared) == len(sizes):
         sizes[1:] = [size or said for size, said in zip(sizes[1:], declared[1:], strict=True)]
     return sizes, dtype

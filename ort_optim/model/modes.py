@@ -49,9 +49,7 @@ def for_evaluation(body: Iterable[onnx.NodeProto]) -> list[onnx.NodeProto]:
 
 
 def set_evaluation(owner: onnx.GraphProto | onnx.FunctionProto) -> None:
-    evaluation = onnx.GraphProto(node=for_evaluation(owner.node))
-    del owner.node[:]
-    owner.node.extend(evaluation.node)
+    nodes.replace_all(owner, for_evaluation(owner.node))
 
 
 def use_batch_statistics(

@@ -30,6 +30,11 @@ _BROADCASTING = frozenset(
 _QUANTIZED_PRODUCT = "com.microsoft.MatMulNBits"
 
 
+def fixed_sizes(dims: Iterable[Size | None]) -> list[int | None]:
+    """With None for each symbol."""
+    return [size if isinstance(size, int) else None for size in dims]
+
+
 def broadcast(*shapes: Dims) -> Dims:
     def size(sizes: list[Size]) -> Size:
         symbols = {part for size in sizes if isinstance(size, str) for part in size.split("|")}
@@ -68,7 +73,7 @@ class Shapes:
     def declare(self, inputs: Iterable[onnx.ValueInfoProto]) -> None:
         for value in inputs:
             dims = _read_dims(value.type)
-            fixed = dims and [size if isinstance(size, int) else None for size in dims]
+            fixed = None if dims is None else fixed_sizes(dims)
             if fixed is None and value.name in self._ranks:
                 fixed = [None] * self._ranks[value.name]
             self._define(value.name, value.type, fixed)

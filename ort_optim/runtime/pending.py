@@ -102,6 +102,9 @@ class Pending:
         )
 
 
+NOTHING_PENDING = Pending(-1)  # Of no step, so it never counts.
+
+
 def whole(total: Sum) -> np.ndarray | SparseGrad:
     if isinstance(total, np.ndarray):
         return total

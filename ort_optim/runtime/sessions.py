@@ -82,7 +82,8 @@ class Sessions:
         pool = pool and self.threads != 1
         if self.device.kind == "cpu":
             count = self.threads or core_count()
-            told = [helper.make_attribute(key, count) for key in ("workers", "threads")[: 2 - pool]]
+            keys = ["workers"] if pool else ["workers", "threads"]
+            told = [helper.make_attribute(key, count) for key in keys]
             for node in model.graph.node:
                 if node.domain == DOMAIN and node.op_type in self.fused:
                     node.attribute.extend(told)

@@ -19,7 +19,7 @@ from ort_optim.graph.checks import StepOptions
 from ort_optim.graph.groups import Assigned, Rules, assign_groups
 from ort_optim.interrupts import uninterrupted
 from ort_optim.notices import warn
-from ort_optim.runtime.pending import Pending
+from ort_optim.runtime.pending import NOTHING_PENDING, Pending
 from ort_optim.runtime.progress import Counter
 from ort_optim.runtime.rates import Rates
 from ort_optim.runtime.scalars import Scalars
@@ -51,7 +51,7 @@ class Store:
             self.set_loss_scale(loss_scale)
         weights = adopt_weights(params, device)
         self.shapes = {name: buffer.shape for name, buffer in weights.items()}
-        self.accumulates, self._pending = others is not None, Pending(-1)
+        self.accumulates, self._pending = others is not None, NOTHING_PENDING
         self.others = others = others or Others()
         self.groups = (
             rules
@@ -135,7 +135,7 @@ class Store:
         with self.lock, self.writing():
             self.tensors.ready()
             with files.fitting(path, self._contents(), request) as (reader, fit):
-                saved, pending = fit.progress, Pending(-1)
+                saved, pending = fit.progress, NOTHING_PENDING
                 if not saved or fit.left_out:
                     self.counter.require_whole()
                 elif section := files.section(reader, "pending"):
@@ -175,7 +175,7 @@ class Store:
             warn(
                 f"the checkpoint's {pending.batches} micro-batches are dropped: this is no Trainer"
             )
-        return pending if self.accumulates else Pending(-1)
+        return pending if self.accumulates else NOTHING_PENDING
 
     def copies_of_weights(self) -> list[tuple[str, str]]:
         """The parameters and slots whose state starts as the weights."""

@@ -9,17 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from ort_optim.arguments import FLOAT32_MAX
 from ort_optim.graph.contract import Cause
 from ort_optim.interrupts import uninterrupted
 from ort_optim.runtime import faults
 from ort_optim.runtime.gradients import SparseGrad
-from ort_optim.runtime.pending import Pending, Share
+from ort_optim.runtime.pending import NOTHING_PENDING, Pending, Share
 from ort_optim.runtime.sessions import Sessions
 from ort_optim.runtime.store import Store
 from ort_optim.runtime.updates import apply_now
 from ort_optim.trainer.passes import Outcome
 
-_LARGEST = math.sqrt(float(np.finfo(np.float32).max))
+_LARGEST = math.sqrt(FLOAT32_MAX)
 
 
 class Accumulation:
@@ -55,7 +56,7 @@ class Accumulation:
     def finish(self, pending: Pending, statistics: Mapping[str, np.ndarray]) -> bool:
         if pending.shares:
             return self.apply(pending.gradients(), statistics)
-        self._keep(Pending(-1), {})
+        self._keep(NOTHING_PENDING, {})
         return False
 
     def apply(self, grads: Mapping[str, Any], statistics: Mapping[str, np.ndarray]) -> bool:
@@ -64,9 +65,9 @@ class Accumulation:
             applied = apply_now(store, self._sessions, grads, scaled=False)
         except BaseException:
             if store.step_count() > before:  # An interrupt came after the weights were written.
-                self._keep(Pending(-1), statistics)
+                self._keep(NOTHING_PENDING, statistics)
             raise
-        self._keep(Pending(-1), statistics if applied else {})
+        self._keep(NOTHING_PENDING, statistics if applied else {})
         return applied
 
     def _keep(self, pending: Pending, statistics: Mapping[str, np.ndarray]) -> None:

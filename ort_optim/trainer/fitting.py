@@ -97,7 +97,7 @@ class Loop:
             history = {k: [*at.history.get(k, [math.nan] * at.epoch), v] for k, v in row.items()}
             self._at = _Position(at.epoch + 1, history=history)
             if self.patience is not None and self._epochs_since_best() == 0:
-                self._best = {name: array.copy() for name, array in self._weights().items()}
+                self._best = self._copies()
             self._save()
             if callback is not None:
                 callback(at.epoch, row)
@@ -112,10 +112,9 @@ class Loop:
             loss, batch = self.step(*_arguments(item))
             at.batch += 1
             if self.store.skipped_steps == skipped:
-                at.total, at.samples = (
-                    at.total + loss * batch.samples(),
-                    at.samples + batch.samples(),
-                )
+                samples = batch.samples()
+                at.total += loss * samples
+                at.samples += samples
             bar.update(at.batch, {"loss": at.total / max(at.samples, 1)})
             if self.every and not at.batch % self.every:
                 self._save()
@@ -156,9 +155,9 @@ class Loop:
         }
         return {f"best/{name}": b for name, b in (store.tensors.weights | moving | slow).items()}
 
-    def _weights(self) -> dict[str, np.ndarray]:
+    def _copies(self) -> dict[str, np.ndarray]:
         with self.store.lock, self.store.reading():
-            return {name: b.read().reshape(b.shape) for name, b in self._buffers().items()}
+            return {name: b.read().reshape(b.shape).copy() for name, b in self._buffers().items()}
 
     def _restore(self) -> None:
         def work() -> None:

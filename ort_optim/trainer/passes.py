@@ -55,7 +55,7 @@ class Passes:
         self._sessions, self._notify = sessions, notify
 
     def run(
-        self, mode: Mode, batch: Batch, weights: Mapping[str, Buffer], seed: int = 0, step: int = 0
+        self, mode: Mode, batch: Batch, weights: Mapping[str, Buffer], seed: int, step: int
     ) -> Outcome:
         """Dropout draws as it would in a whole step of that `seed` and number."""
         key = mode, batch.plan.key

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import fields
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -201,7 +202,8 @@ class Trainer(Controls):
             batch = self._plans.batch(inputs, target, sample_weight, self._ranks)
             if self._accumulate == 1 and not store.pending().batches:
                 return self._whole_step(batch), batch
-            outcome = None if batch.is_empty() else self._run("apart", batch)
+            with store.reading():
+                outcome = None if batch.is_empty() else self._run("apart", batch)
             self._accumulation.add(outcome, self._accumulate)
             return outcome.loss if outcome else 0.0, batch
 
@@ -223,28 +225,26 @@ class Trainer(Controls):
         self, inputs: Any, target: Any = None, sample_weight: Any = None, *, slow: bool = False
     ) -> float:
         """The loss of a batch in evaluation mode. Nothing changes."""
-        outcome = self._evaluate(inputs, target, sample_weight, slow)[0]
+        outcome = self._read_only("evaluation", inputs, target, sample_weight, slow)[0]
         if outcome is None:
             raise ValueError("the batch is empty, so it has no loss")
         return outcome.loss
 
-    def _evaluate(
-        self, inputs: Any, target: Any, sample_weight: Any, slow: bool = False
+    def _read_only(
+        self, mode: Mode, inputs: Any, target: Any, sample_weight: Any, slow: bool = False
     ) -> tuple[Outcome | None, Batch]:
         with self._store.lock, self._store.reading(), explaining(self._tables):
             batch = self._plans.batch(inputs, target, sample_weight, self._ranks)
-            return None if batch.is_empty() else self._run("evaluation", batch, slow), batch
+            return None if batch.is_empty() else self._run(mode, batch, slow), batch
 
     def gradients(
         self, inputs: Any, target: Any = None, sample_weight: Any = None
     ) -> tuple[float, dict[str, np.ndarray | SparseGrad]]:
         """The loss and the gradients that `step` would use, before clipping. Nothing changes."""
-        store = self._store
-        with store.lock, store.reading(), explaining(self._tables):
-            batch = self._plans.batch(inputs, target, sample_weight, self._ranks)
-            if batch.is_empty():
+        with self._store.lock, self._store.reading():
+            outcome = self._read_only("whole", inputs, target, sample_weight)[0]
+            if outcome is None:
                 return 0.0, {}
-            outcome = self._run("whole", batch)
             self._accumulation.hold(outcome.statistics)
             return outcome.loss, outcome.terms[""].gradients
 
@@ -290,15 +290,15 @@ class Trainer(Controls):
         callback: is called after each epoch with its number and its measures.
         """
         loop = fitting.Loop(
-            self._store, self._step, self._evaluate, self.apply, Metrics(metrics, self._criteria),
-            patience, monitor, checkpoint, checkpoint_every,
+            self._store, self._step, partial(self._read_only, "evaluation"), self.apply,
+            Metrics(metrics, self._criteria), patience, monitor, checkpoint, checkpoint_every,
         )  # fmt: skip
         return loop.run(batches, validation, epochs, callback)
 
     def _run(self, mode: Mode, batch: Batch, slow: bool = False) -> Outcome:
-        with self._store.reading():
-            seed, step = self._accumulation.seed(), self._store.step_count() + 1
-            outcome = self._passes.run(mode, batch, self._readable(slow), seed, step)
+        """Inside `Store.reading`."""
+        seed, step = self._accumulation.seed(), self._store.step_count() + 1
+        outcome = self._passes.run(mode, batch, self._readable(slow), seed, step)
         self._losses = outcome.losses
         return outcome
 
