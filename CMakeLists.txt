@@ -26,7 +26,8 @@ add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fno-math-errno;-ff
 add_library(registration OBJECT ${SOURCES}/library.cpp)
 
 add_library(ort_optim_cpu MODULE
-  ${SOURCES}/cpu/backend.cpp ${SOURCES}/cpu/operators.cpp $<TARGET_OBJECTS:registration>)
+  ${SOURCES}/cpu/backend.cpp ${SOURCES}/cpu/operators.cpp ${SOURCES}/cpu/rows.cpp
+  $<TARGET_OBJECTS:registration>)
 find_package(Threads REQUIRED)
 target_link_libraries(ort_optim_cpu PRIVATE Threads::Threads)
 install(TARGETS ort_optim_cpu DESTINATION ort_optim/kernels)

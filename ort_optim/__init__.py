@@ -31,6 +31,8 @@ from ort_optim.schedules import (
     WarmupLR,
     schedule_from_config,
 )
+from ort_optim.tables.keys import Keys
+from ort_optim.tables.replica import Replica
 from ort_optim.trainer.trainer import Trainer
 
 __version__ = "0.1.0"
@@ -41,6 +43,7 @@ __all__ = [
     "Adam",
     "AdamW",
     "EnsembleRowwiseAdagrad",
+    "Keys",
     "LRRangeTest",
     "LinearLR",
     "LoRA",
@@ -49,6 +52,7 @@ __all__ = [
     "Optimizer",
     "Param",
     "PartialRowwiseAdam",
+    "Replica",
     "RowwiseAdagrad",
     "SparseGrad",
     "Trainer",

@@ -15,8 +15,8 @@ import ort_optim as oo
 PACKAGE = Path(__file__).parents[1] / "ort_optim"
 
 # From the top. Single modules that are not named here are helpers, and come below all of these.
-LAYERS = """__main__ cli torch __init__ training trainer runtime checkpoint devices kernels autodiff
-    model graph rules schedules recorder ir""".split()  # noqa: SIM905
+LAYERS = """__main__ cli distributed torch __init__ training trainer tables runtime checkpoint
+    devices kernels autodiff model graph rules schedules recorder ir""".split()  # noqa: SIM905
 
 RELEASED = {
     "ort_optim": """SGD Adagrad AdamW EnsembleRowwiseAdagrad LRRangeTest LinearLR OneCycle Optimizer

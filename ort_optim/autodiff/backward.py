@@ -49,6 +49,7 @@ class Gradients:
         labels: The inputs that each of them adds.
         terms: The loss in parts, each with its own gradients, as the mode asks for them.
         predictions: In evaluation mode, the first output of each loss.
+        loss_terms: Unless the mode is whole, each of `losses` in parts, by its name and the part's.
     """
 
     loss: Tensor
@@ -63,6 +64,7 @@ class Gradients:
     labels: tuple[Labels, ...] = ()
     terms: dict[str, tuple[Term, dict[str, Tensor | Rows]]] = field(default_factory=dict)
     predictions: tuple[Tensor, ...] = ()
+    loss_terms: dict[tuple[str, str], Term] = field(default_factory=dict)
 
     @property
     def graph_inputs(self) -> list[onnx.ValueInfoProto]:
@@ -122,11 +124,16 @@ def record(
     loss = reduce(Tensor.__add__, (v if weight == 1 else v * weight for v, weight in shares))
     predictions = [tape.tensor(criterion.outputs[0]) for criterion in criteria if evaluating]
     tape.follow()
-    parts = {"": Term(loss, None)}
+    parts, own_parts = {"": Term(loss, None)}, {}
     if mode != "whole":
         added = [value for item in labels for value in item.inputs]
         data = [value.name for value in (*added, *forward.inputs)]
         parts = terms.split(tape, loss, data, forward.trainable)
+        own_parts = {
+            (criterion.name, name): term
+            for criterion, value in zip(criteria, values, strict=True)
+            for name, term in terms.split(tape, value, data, forward.trainable).items()
+        }
 
     factor = tape.recorder.fresh("scale", np.float32)
     gradients: dict[str, dict[str, Tensor | Rows]] = {name: {} for name in parts}
@@ -142,11 +149,9 @@ def record(
                 "not frozen"
             )
 
-    results = [
-        loss,
-        *predictions,
-        *(x for t in parts.values() for x in (t.value, t.count) if x is not None),
-    ]
+    results = [loss, *predictions]
+    for term in (*parts.values(), *own_parts.values()):
+        results += [x for x in (term.value, term.count) if x is not None]
     results += [x for each in gradients.values() for g in each.values() for x in _tensors(g)]
     kept = [*(x.name for x in results), *statistics.values(), *(check.flag for check in checks)]
     body = edges.prune(tape.recorder.nodes, kept)
@@ -165,6 +170,9 @@ def record(
     def moved(tensor: Tensor) -> Tensor:
         return recorder.tensor(names.get(tensor.name, tensor.name), tensor.dtype)
 
+    def moved_term(term: Term) -> Term:
+        return Term(moved(term.value), None if term.count is None else moved(term.count))
+
     labels = tuple(
         replace(
             item,
@@ -176,10 +184,7 @@ def record(
     nodes.name_all(copies)
     recorder.nodes.extend(copies)
     pieces = {
-        name: (
-            Term(moved(term.value), None if term.count is None else moved(term.count)),
-            {weight: _moved(g, moved) for weight, g in gradients[name].items()},
-        )
+        name: (moved_term(term), {n: _moved(g, moved) for n, g in gradients[name].items()})
         for name, term in parts.items()
     }
     used = [item for item in graph.input if item.name in read and item.name != training.key]
@@ -198,6 +203,7 @@ def record(
         labels,
         pieces,
         tuple(map(moved, predictions)),
+        {key: moved_term(term) for key, term in own_parts.items()},
     )
 
 
@@ -242,6 +248,7 @@ def _taped(
     tape = Tape(graph, results, forward.model.opset_import[0].version, ranks)
     tape.padding.update(training.padding)
     tape.bags.update(training.bags)
+    tape.outside = training.outside
     tape.straight_through = bool(forward.roles.adapters)
     return tape, checks, statistics
 

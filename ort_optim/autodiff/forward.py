@@ -25,6 +25,13 @@ def prepare(
 
 
 def prepared(
-    model: storage.Source, choices: Choices, *, loadable: bool = False, seed: int = 0
+    model: storage.Source,
+    choices: Choices,
+    *,
+    loadable: bool = False,
+    seed: int = 0,
+    lazily: bool = False,
 ) -> Forward:
-    return recover(model, choices, {*DERIVATIVES, *STOPS}, loadable=loadable, seed=seed)
+    return recover(
+        model, choices, {*DERIVATIVES, *STOPS}, loadable=loadable, seed=seed, lazily=lazily
+    )

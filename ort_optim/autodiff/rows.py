@@ -23,6 +23,7 @@ class Rows:
     """A sparse gradient: `values[i]` is added to row `indices[i]`, and rows may repeat.
 
     The values for the row `padding_idx` are zeros, and an optimizer should leave it untouched.
+    If that is -1, it is no row, and its values may be anything.
     """
 
     indices: Tensor  # int64 [n], from 0

@@ -57,6 +57,7 @@ class Tape(Body):
         self.readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
         self.declared: list[onnx.ValueInfoProto] = []  # ORT cannot infer what a kernel makes.
         self.straight_through = False  # Whether gradients pass activations quantized on the fly.
+        self.outside: Container[str] = ()  # As in `Training`.
         self._memo: dict[tuple[Any, ...], Tensor] = {}
         self.follow()
 

@@ -38,7 +38,7 @@ class Others:
         added: The parameters that an older checkpoint may lack.
     """
 
-    tensors: Mapping[str, Buffer] = field(default_factory=dict)
+    tensors: dict[str, Buffer] = field(default_factory=dict)
     saved: set[str] = field(default_factory=set)
     once_trained: Collection[str] = ()
     added: Collection[str] = ()
@@ -54,7 +54,7 @@ class Section:
 
 @dataclass(frozen=True)
 class Contents:
-    """A live optimizer, as a checkpoint sees it."""
+    """A live optimizer, as a checkpoint sees it. The tables in `keyed` take raw ids."""
 
     weights: Mapping[str, Buffer]
     state: Mapping[str, Mapping[str, Buffer]]
@@ -62,6 +62,7 @@ class Contents:
     options: StepOptions
     progress: Progress
     others: Others
+    keyed: Collection[str] = ()
     sections: Mapping[str, Section] = field(default_factory=dict)
     weights_only: bool = False
 
@@ -79,6 +80,7 @@ class Contents:
                 f"{title}/{name}": HostBuffer(np.asarray(array, order="C"))
                 for title, section in self.sections.items()
                 for name, array in section.arrays.items()
+                if array.size
             }
         )
 
@@ -118,6 +120,10 @@ def buffer_key(name: str) -> str:
     return f"buffers/{name}"
 
 
+def rows_key(name: str) -> str:
+    return f"rows/{name}"
+
+
 def owner(key: str) -> str:
     """The name in any of those keys."""
     return key.split("/", 2 if key.startswith("state/") else 1)[-1]
@@ -151,6 +157,8 @@ def checked_metadata(saved: Any) -> dict[str, Any]:
         arguments.number("1 / loss_scale", 1 / arguments.number("loss_scale", scale, positive=True))
     if not isinstance(metadata.get("sections", {}), dict):
         raise TypeError("sections must be an object")
+    if not isinstance(metadata.get("sections", {}).get("keys", {}), dict):
+        raise TypeError("keys must be an object")
     for group in metadata["groups"]:
         match group:
             case {

@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from ort_optim import arguments, bounded_json
-from ort_optim.atomic import FilePath, checked_path, replacing
-from ort_optim.checkpoint.contents import Contents, Section, can_save, checked_metadata
-from ort_optim.checkpoint.format import Reader, TensorInfo, brief, header_of, write
-from ort_optim.checkpoint.matching import Fit, Request, match
-from ort_optim.notices import warn
+from ort_optim.atomic import FilePath, replacing
+from ort_optim.checkpoint.contents import Contents, owner, rows_key
+from ort_optim.checkpoint.format import TensorInfo, header_of, write
+from ort_optim.checkpoint.saved import ANY_HEADER, MAIN, Saved, described, exists, opened
+from ort_optim.devices.buffers import Buffer, HostBuffer, Readable, read_by_rows
 
 
 @dataclass(frozen=True)
@@ -29,56 +33,73 @@ def read_summary(path: FilePath, *, verify: bool = False) -> Summary:
 
     `verify=True` also reads the whole file, and compares it with its checksum.
     """
-    with _opened(path, arguments.flag("verify", verify)) as reader:
-        return Summary(reader.version, reader.metadata, tuple(reader.tensors.values()))
-
-
-def save(path: FilePath, live: Contents) -> None:
-    path = checked_path(path)
-    for group, rate in zip(live.groups, live.progress.rates, strict=True):
-        if not can_save(rate) and not live.weights_only:
-            warn(
-                f"the schedule of group {group.pattern!r} is a custom function, which cannot be "
-                "saved; give it to the optimizer that loads this checkpoint"
-            )
-    with replacing(path) as [file]:
-        write(file, live.metadata(), live.tensors())
-
-
-@contextmanager
-def fitting(path: FilePath, live: Contents, request: Request) -> Iterator[tuple[Reader, Fit]]:
-    """A checkpoint that is sound and fits `live`, and what to take from it."""
-    # However many parameters it has, an optimizer can read what it wrote.
-    longest = max(bounded_json.LONGEST, 2 * len(header_of(live.metadata(), live.tensors())))
-    with _opened(path, True, longest) as reader:
-        try:
-            fit = match(reader.metadata, reader.tensors, live, request)
-        except ValueError as error:
-            raise reader.refusal(f"does not fit: {error}") from None
-        for difference in fit.differences:  # Before any write, since a warning may be set to raise.
-            warn(difference)
-        yield reader, fit
-
-
-def section(reader: Reader, title: str) -> Section | None:
-    if title not in reader.metadata.get("sections", ()):
-        return None
-    keys = [key for key in reader.tensors if key.startswith(f"{title}/")]
-    arrays = {key.partition("/")[2]: reader.read(key) for key in keys}
-    return Section(reader.metadata["sections"][title], arrays)
-
-
-@contextmanager
-def _opened(path: FilePath, verify: bool, longest: int = bounded_json.LONGEST) -> Iterator[Reader]:
-    path = checked_path(path)
-    with open(path, "rb") as file:
-        reader = Reader(file, path, longest)
+    verify = arguments.flag("verify", verify)
+    with opened(path) as saved:
         if verify:
-            reader.verify()
-        try:
-            reader.metadata = checked_metadata(reader.metadata)
-        except (KeyError, TypeError, ValueError) as error:
-            raise reader.refusal(
-                f"is corrupted: its metadata is malformed ({brief(error)})"
-            ) from None
-        yield reader
+            saved.verify()
+        tensors = saved.main.tensors if saved.base else saved.tensors
+        return Summary(saved.version, saved.metadata, tuple(tensors.values()))
+
+
+class Layout:
+    """How a run's tensors reach the disk and come back: here, through this process and one file."""
+
+    def write(self, path: str, metadata: Mapping[str, Any], tensors: Mapping[str, Readable]) -> str:
+        """Returns the checksum. A checkpoint that is a folder stays one."""
+        is_folder = os.path.isdir(path) and exists(path)
+        with replacing(os.path.join(path, MAIN) if is_folder else path) as [file]:
+            checksum = write(file, metadata, tensors)
+        if is_folder:
+            remove_unnamed_shards(path)
+        return checksum
+
+    def verify(self, saved: Saved) -> None:
+        saved.verify()
+
+    def read(self, saved: Saved, targets: Mapping[str, Buffer]) -> None:
+        for key, buffer in targets.items():
+            saved.read_into(key, buffer)
+
+
+def remove_unnamed_shards(folder: str) -> None:
+    """Those of earlier saves, and of any that did not finish."""
+    with suppress(OSError, ValueError):
+        named = []
+        if exists(folder):
+            with opened(folder, ANY_HEADER) as saved:
+                named = [file["name"] for file in saved.metadata.get("shards", {}).get("files", ())]
+        for name in os.listdir(folder):
+            if re.fullmatch(r"shard-\d+\.[0-9a-f]{12}\.safetensors", name) and name not in named:
+                os.remove(os.path.join(folder, name))
+
+
+@contextmanager
+def sound(path: FilePath, live: Contents, layout: Layout) -> Iterator[Saved]:
+    """A checkpoint that matches its checksums."""
+    # However many parameters it has, an optimizer can read what it wrote.
+    longest = max(bounded_json.LONGEST, 3 * len(header_of(live.metadata(), live.tensors())))
+    with opened(path, longest) as saved:
+        layout.verify(saved)
+        yield saved
+
+
+def changed_only(
+    tensors: Mapping[str, Buffer], rows: Mapping[str, np.ndarray]
+) -> tuple[dict[str, Any], dict[str, Readable]]:
+    """`tensors` with only those `rows` of some tables, and the metadata of what that cuts."""
+    tables = ("params/", "state/", "buffers/")
+    cut = {key: b for key, b in tensors.items() if key.startswith(tables) and owner(key) in rows}
+    kept: dict[str, Readable] = {key: b for key, b in tensors.items() if key not in cut}
+    for key, buffer in cut.items():
+        if len(chosen := rows[owner(key)]):
+            kept |= {rows_key(owner(key)): HostBuffer(chosen), key: _Chosen(buffer, chosen)}
+    return described(cut), kept
+
+
+class _Chosen(Readable):
+    def __init__(self, buffer: Buffer, rows: np.ndarray) -> None:
+        self._buffer, self._rows = buffer, rows
+        self.shape, self.dtype = (len(rows), *buffer.shape[1:]), buffer.dtype
+
+    def read(self, start: int = 0, stop: int | None = None) -> np.ndarray:
+        return read_by_rows(self, lambda rows: self._buffer.take(self._rows[rows]), start, stop)

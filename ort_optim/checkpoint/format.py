@@ -13,6 +13,7 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from io import BufferedReader
 from itertools import chain
 from typing import Any, BinaryIO
 
@@ -20,11 +21,11 @@ import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 
 from ort_optim import bounded_json
-from ort_optim.devices.buffers import Buffer, HostBuffer
+from ort_optim.checkpoint import hashing
+from ort_optim.devices.buffers import Buffer, HostBuffer, Readable
 
 FORMAT = "ort-optim"
-VERSION = 2
-_SINCE_VERSION_2 = ("sections", "weights_only")  # A file with neither is written as version 1.
+VERSION = 3
 
 _CODES = {
     "bool": "BOOL",
@@ -58,27 +59,34 @@ class TensorInfo:
         return math.prod(self.shape) * np.dtype(self.dtype).itemsize
 
 
-def write(file: BinaryIO, metadata: Mapping[str, Any], buffers: Mapping[str, Buffer]) -> None:
-    checksum = hashlib.sha256()
-    for block in chain([header_of(metadata, buffers)], _blocks(buffers)):
-        checksum.update(block)
-        file.write(block)
-    file.write(checksum.digest())
+def write(file: BinaryIO, metadata: Mapping[str, Any], buffers: Mapping[str, Readable]) -> str:
+    """Returns the checksum, in hexadecimal."""
+    header = memoryview(header_of(metadata, buffers))
+    checksum = hashing.write(file, chain([header], _chunks(buffers)))
+    file.write(checksum)
+    return checksum.hex()
 
 
-def write_tensors(file: BinaryIO, buffers: Mapping[str, Buffer]) -> None:
+def write_tensors(file: BinaryIO, buffers: Mapping[str, Readable]) -> None:
     """A plain safetensors file of just these tensors."""
     file.write(_header({}, buffers))
-    file.writelines(_blocks(buffers))
+    file.writelines(_chunks(buffers))
 
 
-def header_of(metadata: Mapping[str, Any], buffers: Mapping[str, Buffer]) -> bytes:
+def header_of(metadata: Mapping[str, Any], buffers: Mapping[str, Readable]) -> bytes:
     marks = {
         "format": FORMAT,
-        "format_version": "2" if any(key in metadata for key in _SINCE_VERSION_2) else "1",
+        "format_version": str(_version_for(metadata)),
         "optimizer": json.dumps(metadata, allow_nan=False),
     }
     return _header(marks, buffers, TensorInfo(_CHECKSUM, "uint8", (_CHECKSUM_BYTES,)))
+
+
+def _version_for(metadata: Mapping[str, Any]) -> int:
+    """The oldest that can hold it."""
+    if metadata.keys() & {"changes", "shards", "shard"} or "keys" in metadata.get("sections", ()):
+        return 3
+    return 2 if metadata.keys() & {"sections", "weights_only"} else 1
 
 
 def brief(error: Exception) -> str:
@@ -87,21 +95,18 @@ def brief(error: Exception) -> str:
     return text if len(text) <= 300 else f"{text[:300]}..."
 
 
-def _ordered(buffers: Mapping[str, Buffer]) -> dict[str, Buffer]:
+def _ordered(buffers: Mapping[str, Readable]) -> dict[str, Readable]:
     """Widest type first: the format allows no gaps, and this keeps every tensor aligned."""
     return dict(sorted(buffers.items(), key=lambda item: -item[1].dtype.itemsize))
 
 
-def _blocks(buffers: Mapping[str, Buffer]) -> Iterator[bytes]:
+def _chunks(buffers: Mapping[str, Readable]) -> Iterator[memoryview]:
     for buffer in _ordered(buffers).values():
         for start, stop in buffer.chunks():
-            chunk = buffer.read(start, stop).view(np.uint8)
-            # Copies, so the checksum holds even if another process is writing to the array.
-            for offset in range(0, chunk.size, _BLOCK_BYTES):
-                yield chunk[offset : offset + _BLOCK_BYTES].tobytes()
+            yield buffer.read(start, stop).view(np.uint8).data
 
 
-def _header(marks: Mapping[str, str], buffers: Mapping[str, Buffer], *last: TensorInfo) -> bytes:
+def _header(marks: Mapping[str, str], buffers: Mapping[str, Readable], *last: TensorInfo) -> bytes:
     tensors = [TensorInfo(name, b.dtype.name, b.shape) for name, b in _ordered(buffers).items()]
     entries: dict[str, Any] = {"__metadata__": marks}
     end = 0
@@ -123,7 +128,7 @@ class Reader:
     Every read goes through one descriptor, so a save to the same path meanwhile does no harm.
     """
 
-    def __init__(self, file: BinaryIO, path: str, longest_header: int) -> None:
+    def __init__(self, file: BufferedReader, path: str, longest_header: int) -> None:
         self._file, self._path, self._longest = file, path, longest_header
         self._size = os.fstat(file.fileno()).st_size
         entries = self._read_header()
@@ -139,6 +144,8 @@ class Reader:
         if self._size != end:
             fault = "truncated" if self._size < end else "corrupted"
             raise self.refusal(f"is {fault}: it has {self._size} bytes, and should have {end}")
+        file.seek(-_CHECKSUM_BYTES, os.SEEK_END)
+        self.checksum = file.read(_CHECKSUM_BYTES).hex()  # As the file gives it; see `verify`.
 
     def refusal(self, predicate: str) -> ValueError:
         return ValueError(f"{self._path!r} {predicate}")
@@ -148,20 +155,28 @@ class Reader:
         checksum = hashlib.sha256()
         for block in self._read(0, self._size - _CHECKSUM_BYTES):
             checksum.update(block)
-        if checksum.digest() != self._file.read(_CHECKSUM_BYTES):
+        if checksum.hexdigest() != self.checksum:
             raise self.refusal("is corrupted: its contents do not match its checksum")
 
     def read_into(self, name: str, buffer: Buffer) -> None:
-        """Overwrite the start of a buffer of the tensor's type."""
+        """Overwrite the start of a buffer of the tensor's type, or of any type on the host."""
         start = 0
         for block in self._read(self._offsets[name], self.tensors[name].nbytes):
-            values = np.frombuffer(block, buffer.dtype)
+            values = np.frombuffer(block, self.tensors[name].dtype)
             buffer.write(values, start)
             start += values.size
 
     def read(self, name: str) -> np.ndarray:
         array = np.empty(self.tensors[name].shape, self.tensors[name].dtype)
         self.read_into(name, HostBuffer(array))
+        return array
+
+    def read_rows(self, name: str, start: int, stop: int) -> np.ndarray:
+        tensor = self.tensors[name]
+        array = np.empty((stop - start, *tensor.shape[1:]), tensor.dtype)
+        self._file.seek(self._offsets[name] + start * (tensor.nbytes // tensor.shape[0]))
+        if self._file.readinto(array.reshape(-1).view(np.uint8).data) < array.nbytes:
+            raise self.refusal("was truncated while it was being read")
         return array
 
     def _read(self, offset: int, nbytes: int) -> Iterator[bytes]:

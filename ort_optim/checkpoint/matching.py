@@ -48,7 +48,8 @@ class Request:
 class Fit:
     """What a load does, and each way in which the run will differ from the saved one."""
 
-    targets: Mapping[str, Buffer]  # Where each tensor of the file goes.
+    targets: Mapping[str, tuple[str, str | None]]  # For each tensor of the file, name and slot.
+    sizes: Mapping[str, int]  # The tables that take the file's number of rows.
     others: Collection[str]  # The names of those that no rule updates.
     stateless: Collection[str]  # The parameters that get weights and no state.
     left_out: dict[str, str]  # In a partial load, what does not fit, and why.
@@ -95,35 +96,47 @@ def match(
         _check_names("parameters", [*saved, *absent], [*live.weights, *retired])
     absent += [name for name in others.tensors if name in others.saved and name not in sources]
 
-    targets: dict[str, Buffer] = {}
+    targets: dict[str, tuple[str, str | None]] = {}
+    keyed, sizes = metadata.get("sections", {}).get("keys", {}), dict[str, int]()
 
-    def take(buffers: Mapping[str, Buffer], group: Group | None = None, name: str = "") -> None:
-        if group is not None:
-            if name not in saved_groups:
-                raise ValueError("it was frozen in the checkpoint")
-            _check_rule(name, saved_groups[name], group)
-        _check_names("tensors", [key for key in buffers if key in tensors], buffers)
-        for key, buffer in buffers.items():
-            _check_tensor(tensors[key], buffer, request.grow)
-        targets.update(buffers)
+    def take_weights(name: str, buffer: Buffer) -> None:
+        if name in keyed and name not in live.keyed:
+            raise ValueError(
+                f"the rows of {name!r} belong to raw ids; give the Trainer keys= for it"
+            )
+        _check_names("tensors", tensors.keys() & {sources[name]}, [sources[name]])
+        saved = tensors[sources[name]]
+        rows = saved.shape[:1] if name in keyed or "changes" in metadata else ()
+        _check_tensor(saved, buffer, request.grow, rows)
+        targets[saved.name] = name, None
+        if rows and rows != buffer.shape[:1]:
+            sizes[name] = rows[0]
+
+    def take_state(name: str, group: Group) -> None:
+        if name not in saved_groups:
+            raise ValueError("it was frozen in the checkpoint")
+        _check_rule(name, saved_groups[name], group)
+        slots = {state_key(name, slot): slot for slot in live.state[name]}
+        _check_names("tensors", [key for key in slots if key in tensors], slots)
+        rows = (sizes[name],) if name in sizes else ()
+        for key, slot in slots.items():
+            _check_tensor(tensors[key], live.state[name][slot], request.grow, rows)
+        targets.update({key: (name, slot) for key, slot in slots.items()})
 
     stateless, resumed = [], set()
     for group in live.groups:
         for name in group.names:
-            if name not in known or not fits(
-                name, partial(take, {sources[name]: live.weights[name]})
-            ):
+            if name not in known or not fits(name, partial(take_weights, name, live.weights[name])):
                 continue
-            state = {state_key(name, slot): buffer for slot, buffer in live.state[name].items()}
             lost = "; its weights were loaded, and not its state"
-            if not request.weights_only and fits(name, partial(take, state, group, name), lost):
+            if not request.weights_only and fits(name, partial(take_state, name, group), lost):
                 resumed.add(name)
             else:
                 stateless.append(name)
     taken = [
         name
         for name in dict.fromkeys([*retired, *movable])
-        if fits(name, partial(take, {sources[name]: others.tensors[name]}))
+        if fits(name, partial(take_weights, name, others.tensors[name]))
     ]
     if not loose:
         sections = tuple(f"{title}/" for title in metadata.get("sections", ()))
@@ -143,11 +156,17 @@ def match(
         )
     if retired:
         differences.append(f"{listed(retired)} no longer train, and take the checkpoint's values")
+    if unnamed := [
+        n for n, slot in targets.values() if not slot and n in live.keyed and n not in keyed
+    ]:
+        differences.append(
+            f"the checkpoint has no ids for {listed(unnamed)}, whose rows keep those they have"
+        )
     progress = None
     if resumed or not loose:
         differences += _step_differences(metadata, live)
         progress = _progress(metadata, {n: saved_groups[n] for n in resumed}, live, differences)
-    return Fit(targets, taken, stateless, left_out, progress, differences)
+    return Fit(targets, sizes, taken, stateless, left_out, progress, differences)
 
 
 def _reasons(left_out: Mapping[str, str]) -> str:
@@ -216,18 +235,20 @@ def _check_rule(name: str, saved: Mapping[str, Any], group: Group) -> None:
         raise _misfit(f"the {rule} of parameter {name!r} has", before, now)
 
 
-def _check_tensor(saved: TensorInfo, buffer: Buffer, grow: bool) -> None:
+def _check_tensor(saved: TensorInfo, buffer: Buffer, grow: bool, rows: tuple[int, ...]) -> None:
+    """`rows` holds the number that the buffer will have, if that may be another."""
+    shape = (*rows, *buffer.shape[len(rows) :]) if buffer.shape else ()
     if saved.dtype != buffer.dtype.name:
         raise _misfit(f"{saved.name!r} has the dtype", saved.dtype, buffer.dtype.name)
-    same_rows = len(saved.shape) == len(buffer.shape) and saved.shape[1:] == buffer.shape[1:]
-    grown = same_rows and saved.shape[:1] < buffer.shape[:1]
-    if saved.shape != buffer.shape and not (grown and grow):
+    same_rows = len(saved.shape) == len(shape) and saved.shape[1:] == shape[1:]
+    grown = same_rows and saved.shape[:1] < shape[:1]
+    if saved.shape != shape and not (grown and grow):
         advice = ""
         if grown:
             advice = "; pass grow=True to load it into the first rows"
         elif grow:
             advice = "; grow=True only allows more rows"
-        raise _misfit(f"{saved.name!r} has the shape", saved.shape, buffer.shape, advice)
+        raise _misfit(f"{saved.name!r} has the shape", saved.shape, shape, advice)
 
 
 def _shared_rate(group: Group, sources: list[Mapping[str, Any]]) -> Rate | None:

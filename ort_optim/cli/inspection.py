@@ -32,7 +32,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def _run(args: argparse.Namespace) -> int:
     lines: Iterable[str]
-    if args.verify or _is_safetensors(args.path):
+    if args.verify or args.path.is_dir() or _is_safetensors(args.path):
         saved = read_summary(args.path, verify=args.verify)
         metadata = {"version": saved.version, **saved.metadata}
         lines = reports.checkpoint(saved, verified=args.verify)

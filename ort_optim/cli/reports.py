@@ -84,7 +84,16 @@ def checkpoint(summary: Summary, verified: bool) -> Iterator[str]:
     checksum = "checksum matches" if verified else "checksum not read"
     yield f"Checkpoint, format version {summary.version}, {checksum}"
     yield f"Steps: {facts.pop('step_count')} applied, {facts.pop('skipped_steps')} skipped"
-    groups = facts.pop("groups")
+    groups, sections = facts.pop("groups"), facts.pop("sections", {})
+    if changes := facts.pop("changes", None):
+        yield f"Changes since: checkpoint {changes['base']!s:.12} of step {changes['base_step']}"
+    if shards := facts.pop("shards", None):
+        yield f"Shards: {len(shards['files'])}"
+    for title, section in sections.items():
+        for name, own in section.items() if title == "keys" else ():
+            yield f"Raw ids of {name!r}: {_options(own) if isinstance(own, dict) else own}"
+    if under_way := [title for title in sections if title != "keys"]:
+        yield f"Under way: {', '.join(under_way)}"
     yield f"Options: {_options(facts)}"
     for index, group in enumerate(groups):
         yield from _group(index, group)

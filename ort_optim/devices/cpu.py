@@ -13,7 +13,7 @@ import numpy as np
 
 from ort_optim.devices import foreign
 from ort_optim.devices.base import Device
-from ort_optim.devices.buffers import Buffer, HostBuffer
+from ort_optim.devices.buffers import Buffer, HostBuffer, host_zeros
 from ort_optim.devices.conversion import converted, host_array
 from ort_optim.devices.ort import Provider
 
@@ -33,10 +33,9 @@ class Cpu(Device):
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
         # Start on a cache line. A large array also starts well inside a page, away from the
         # weights: streams at like offsets in their pages slow one another by a tenth.
-        nbytes = math.prod(shape) * dtype.itemsize
-        period, offset = (4096, next(self._page_offsets)) if nbytes >= 1 << 14 else (64, 0)
-        raw = np.zeros(nbytes + period, np.uint8)  # Its pages stay untouched.
-        return HostBuffer(np.ndarray(shape, dtype, raw, (offset - raw.ctypes.data) % period))
+        if math.prod(shape) * dtype.itemsize < 1 << 14:
+            return host_zeros(shape, dtype)
+        return host_zeros(shape, dtype, 4096, next(self._page_offsets))
 
     def wrap(self, pointer: int, shape: tuple[int, ...], dtype: np.dtype, owner: Any) -> Buffer:
         return HostBuffer(foreign.Memory(pointer, shape, dtype, None, owner).on_host())

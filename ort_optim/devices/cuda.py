@@ -267,3 +267,8 @@ class DeviceArray(Buffer):
 
     def view(self, offset: int, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
         return DeviceArray(self.device, self.pointer + offset, shape, dtype, self._owner)
+
+    def enlarged(self, rows: int) -> Buffer:
+        larger = self.device.zeros((rows, *self.shape[1:]), self.dtype)
+        self.device.copy(larger.pointer, self.pointer, self.nbytes)
+        return larger

@@ -6,6 +6,7 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 
 from ort_optim import forks
@@ -89,6 +90,17 @@ def open_session(
             "that is missing. `pip install 'onnxruntime-gpu[cuda,cudnn]'` brings CUDA and cuDNN"
         )
     return session
+
+
+def value_of(array: np.ndarray) -> Any:
+    """An `OrtValue` of the array's own memory."""
+    values = onnxruntime().OrtValue
+    if array.dtype.name != "bfloat16":
+        return values.ortvalue_from_numpy(array)
+    require_bfloat16("a weight")
+    return values.ortvalue_from_numpy_with_onnx_type(
+        array.view(np.uint16), onnx.TensorProto.BFLOAT16
+    )
 
 
 def is_failed_run(error: BaseException) -> bool:

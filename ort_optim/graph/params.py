@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
@@ -66,7 +67,16 @@ class Param:
     def slot_shape(self, slot: Slot) -> Sequence[int | str]:
         return self.shape[:1] if slot.per_row else self.shape
 
+    def has_at_most(self, elements: int) -> bool:
+        sizes = [size for size in self.shape if isinstance(size, int)]
+        return len(sizes) == len(self.shape) and math.prod(sizes) <= elements
+
     def needs_seed(self, rule: Rule) -> bool:
         """Whether `rule` rounds any tensor of this parameter at random."""
         types = {self.dtype, *(slot.dtype for slot in rule.slots())}
         return rule.rounding == "stochastic" and bool(types & {"float16", "bfloat16"})
+
+
+def with_any_rows(name: str, param: Param) -> Param:
+    """For a table whose number of rows may differ from one run to the next."""
+    return replace(param, shape=(f"{name}.rows", *param.shape[1:]))

@@ -74,7 +74,7 @@ def stacks(parameters: Sequence[Parameter], rules: Sequence[Rule]) -> list[Stack
     alike: dict[object, dict[int, Parameter]] = defaultdict(dict)
     for number, p in enumerate(parameters):
         shape, wide = p.param.shape, all(t.dtype.itemsize > 2 for t in p.tensors.values())
-        small = shape and math.prod(map(int, shape)) <= _LARGEST
+        small = shape and p.param.has_at_most(_LARGEST)
         if small and wide and p.param.gradient == "dense" and built_in(rules[p.group]):
             alike[p.group, shape[1:]][number] = p
     return [Stack(members) for members in alike.values() if len(members) >= _FEWEST]

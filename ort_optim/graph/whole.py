@@ -6,7 +6,6 @@ for weights or state, and only a runtime that has the CPU library records it.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -39,7 +38,7 @@ class Parameter:
 
 
 def is_worth_packing(param: Param) -> bool:
-    return param.gradient == "dense" and math.prod(map(int, param.shape)) <= _LARGEST_PACKED
+    return param.gradient == "dense" and param.has_at_most(_LARGEST_PACKED)
 
 
 def step(

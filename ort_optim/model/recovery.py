@@ -47,6 +47,7 @@ class Training:
         padding: The row that gets no gradient, by the output of the lookup.
         bags: The sums over bags of rows, by their outputs.
         norms: The normalizations by batch statistics.
+        outside: The tables that have been cut out, in which row -1 gets no gradient either.
     """
 
     graph: onnx.GraphProto
@@ -55,6 +56,7 @@ class Training:
     padding: Mapping[str, int]
     bags: Mapping[str, Bag]
     norms: Sequence[Norm]
+    outside: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,6 +69,7 @@ class Forward:
         inputs: The data inputs.
         weights: The parameters, frozen or not, and any large constants, each in its own memory.
         trainable: The weights that get a gradient if the loss depends on them.
+        skeleton: The file's own model in evaluation mode, without its tensors.
     """
 
     model: onnx.ModelProto = field(repr=False)
@@ -77,7 +80,7 @@ class Forward:
     training: Training = field(repr=False)
     checks: tuple[Check, ...] = field(repr=False)
     constants: dict[str, np.ndarray] = field(repr=False)
-    _skeleton: onnx.ModelProto = field(repr=False)
+    skeleton: onnx.ModelProto = field(repr=False)
 
     def save(
         self,
@@ -101,16 +104,29 @@ class Forward:
                     f"{name!r} must be {own.dtype} of shape {own.shape}, "
                     f"got {array.dtype} of shape {array.shape}"
                 )
-        model, constants = self._skeleton, dict(self.constants)
-        current: dict[str, writing.Values] = {**self.weights, **(weights or {})}
-        if outputs is not None or self.roles.adapters:
-            model, names = copy.deepcopy(model), [value.name for value in model.graph.output]
-            if isinstance(outputs, str) or not (outputs is None or len(outputs)):
-                raise TypeError(f"outputs must be a list of names, got {outputs!r}")
-            kept = [arguments.choice("each of outputs", name, names) for name in outputs or names]
-            adapters.merge(model.graph, current, self.roles.adapters)
-            writing.keep_outputs(model.graph, list(dict.fromkeys(kept)), current, constants)
-        writing.save(model, current, constants, path, external_data)
+        model, current = copy.deepcopy(self.skeleton), {**self.weights, **(weights or {})}
+        write(model, current, self.constants, self.roles.adapters, path, outputs, external_data)
+
+
+def write(
+    model: onnx.ModelProto,
+    weights: Mapping[str, writing.Values],
+    constants: Mapping[str, np.ndarray],
+    merged: Sequence[adapters.Adapter],
+    path: str | os.PathLike[str],
+    outputs: Sequence[str] | None,
+    external_data: bool | None = None,
+) -> None:
+    """`Forward.save`, for a model without tensors, which it takes over."""
+    weights, constants = dict(weights), dict(constants)
+    if outputs is not None or merged:
+        names = [value.name for value in model.graph.output]
+        if isinstance(outputs, str) or not (outputs is None or len(outputs)):
+            raise TypeError(f"outputs must be a list of names, got {outputs!r}")
+        kept = [arguments.choice("each of outputs", name, names) for name in outputs or names]
+        adapters.merge(model.graph, weights, merged)
+        writing.keep_outputs(model.graph, list(dict.fromkeys(kept)), weights, constants)
+    writing.save(model, weights, constants, path, external_data)
 
 
 def recover(
@@ -120,13 +136,14 @@ def recover(
     *,
     loadable: bool = False,
     seed: int = 0,
+    lazily: bool = False,
 ) -> Forward:
     """`whole` holds the operators that need no definition.
 
     With `loadable`, whatever a checkpoint may hold is among the weights, however small.
-    Adapters start from `seed`.
+    Adapters start from `seed`. Loaded `lazily`, large weights are read-only maps of their files.
     """
-    skeleton, arrays = storage.load(source)
+    skeleton, arrays = storage.load(source, lazily)
     roles, graph = decide(skeleton, arrays, choices, seed), skeleton.graph
     _refuse_fitted_attributes(graph, roles)
     passed = set(arrays) - set(roles.constants) | (roles.once_trained if loadable else set())

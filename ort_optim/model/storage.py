@@ -18,7 +18,7 @@ from onnx import external_data_helper, helper, numpy_helper
 
 from ort_optim.atomic import FilePath
 from ort_optim.ir.recorder import element_type
-from ort_optim.model import validity
+from ort_optim.model import validity, wire
 
 Source: TypeAlias = "onnx.ModelProto | bytes | str | os.PathLike[str]"
 
@@ -69,12 +69,16 @@ def _without_initializers(model: onnx.ModelProto) -> onnx.ModelProto:
     return skeleton
 
 
-def load(source: Source) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
-    """A copy of the model without its numeric initializers, and those as arrays of their own."""
+def load(source: Source, lazily: bool = False) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
+    """A copy of the model without its numeric initializers, and those as arrays of their own.
+
+    Loaded `lazily`, the large ones of a file are read-only maps of it.
+    """
     if isinstance(source, onnx.ModelProto):
         model, directory = source, None
     elif isinstance(source, str | os.PathLike):
-        model, directory = open_model(source), Path(source).parent
+        lighter = wire.without_large_tensors(Path(source), DTYPES) if lazily else None
+        model, directory = lighter or open_model(source), Path(source).parent
     elif isinstance(source, bytes | bytearray | memoryview):
         model, directory = _parsed(bytes(source), ["protobuf"], "the bytes object"), None
     else:
@@ -86,7 +90,7 @@ def load(source: Source) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
     skeleton, arrays = _without_initializers(model), {}
     for tensor in model.graph.initializer:
         if tensor.data_type in DTYPES:
-            arrays[tensor.name] = read(tensor, directory)
+            arrays[tensor.name] = read(tensor, directory, lazily)
         else:
             skeleton.graph.initializer.append(tensor)
     if directory is not None:
@@ -99,8 +103,10 @@ def without(message: Any, name: str) -> Any:
     return type(message)(**{f.name: value for f, value in message.ListFields() if f.name != name})
 
 
-def read(tensor: onnx.TensorProto, directory: Path | None = None) -> np.ndarray:
-    """A new, writable array. External data is read straight into it."""
+def read(
+    tensor: onnx.TensorProto, directory: Path | None = None, lazily: bool = False
+) -> np.ndarray:
+    """A new, writable array. External data is read straight into it, or else `lazily` mapped."""
     if not external_data_helper.uses_external_data(tensor):
         try:
             return np.array(numpy_helper.to_array(tensor).view(DTYPES[tensor.data_type]), order="C")
@@ -118,6 +124,8 @@ def read(tensor: onnx.TensorProto, directory: Path | None = None) -> np.ndarray:
     nbytes = math.prod(tensor.dims) * dtype.itemsize
     with open(directory / location, "rb") as file:
         if int(entries.get("length", nbytes)) == nbytes <= file.seek(0, os.SEEK_END) - offset:
+            if lazily and nbytes >= wire.LARGE:
+                return np.memmap(file, dtype, "r", offset, tuple(tensor.dims))
             array = np.empty(tuple(tensor.dims), dtype)
             file.seek(offset)
             if file.readinto(as_bytes(array)) == nbytes:

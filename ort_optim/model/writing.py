@@ -14,7 +14,7 @@ import onnx
 from ort_optim.atomic import FilePath, checked_path, replacing
 from ort_optim.ir import edges
 from ort_optim.ir.recorder import element_type
-from ort_optim.model import storage
+from ort_optim.model import storage, wire
 
 _ALIGNMENT = 2**16  # Lets a runtime map external data into memory on every platform.
 _INLINE_BYTES = 1024  # Shape inference cannot read external data, so small constants stay inside.
@@ -102,24 +102,15 @@ def _write_model(file: BinaryIO, model: onnx.ModelProto, tensors: Mapping[str, V
     heads = []
     for name, values in tensors.items():
         head = _described(name, values).SerializeToString()
-        head += _field(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, values.nbytes)
+        head += wire.field(onnx.TensorProto.RAW_DATA_FIELD_NUMBER, values.nbytes)
         size = len(head) + values.nbytes
-        heads.append(_field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, size) + head)
+        heads.append(wire.field(onnx.GraphProto.INITIALIZER_FIELD_NUMBER, size) + head)
     size = len(graph) + sum(map(len, heads)) + sum(values.nbytes for values in tensors.values())
     file.write(storage.without(model, "graph").SerializeToString())
-    file.write(_field(onnx.ModelProto.GRAPH_FIELD_NUMBER, size) + graph)
+    file.write(wire.field(onnx.ModelProto.GRAPH_FIELD_NUMBER, size) + graph)
     for head, values in zip(heads, tensors.values(), strict=True):
         file.write(head)
         _write_values(file, values)
-
-
-def _field(number: int, size: int) -> bytes:
-    """What precedes `size` bytes in a field with a number below 16: a tag, and a base-128 size."""
-    encoded = bytearray([number << 3 | 2])
-    while size >= 0x80:
-        encoded.append(size & 0x7F | 0x80)
-        size >>= 7
-    return bytes([*encoded, size])
 
 
 def _append(file: BinaryIO, location: str, name: str, values: Values) -> onnx.TensorProto:

@@ -2,44 +2,65 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 from ort_optim.devices import anchors, foreign
-from ort_optim.devices.buffers import Buffer
+from ort_optim.devices.buffers import Buffer, HostBuffer
+from ort_optim.devices.cpu import Cpu
 from ort_optim.names import listed
 from ort_optim.runtime.store import Store
 
 
 class Arrays(Mapping[str, Any]):
-    """Live arrays by name. Assigning to a name copies into the array that is there."""
+    """Live arrays by name. Assigning to a name copies into the array that is there.
 
-    def __init__(self, label: str, buffers: Mapping[str, Buffer], store: Store) -> None:
-        self._label, self._buffers, self._store = label, buffers, store
+    If they are slots, `owner` is their parameter.
+    """
+
+    def __init__(
+        self,
+        label: str,
+        buffers: Mapping[str, Buffer],
+        store: Store,
+        owner: str = "",
+        hidden: Container[str] = (),
+    ) -> None:
+        self._hidden = hidden
+        self._label, self._buffers, self._store, self._owner = label, buffers, store, owner
+
+    @property
+    def _names(self) -> list[str]:
+        return [name for name in self._buffers if name not in self._hidden]
 
     def __getitem__(self, name: str) -> Any:
+        if name in self._hidden:
+            raise KeyError(name)
         return self._buffers[name].exposed
 
     def __setitem__(self, name: str, values: Any) -> None:
         what, store = f"{self._label}[{name!r}]", self._store
-        if name not in self._buffers:
-            raise ValueError(f"there is no {what}; the names are {listed(self._buffers)}")
+        if name not in self:
+            raise ValueError(f"there is no {what}; the names are {listed(self._names)}")
         with store.lock:
             store.tensors.follow()
             buffer = self._buffers[name]
-            source = store.device.borrow(what, values, buffer.dtype)
+            device = Cpu() if isinstance(buffer, HostBuffer) else store.device
+            source = device.borrow(what, values, buffer.dtype)
             if source.shape != buffer.shape:
                 raise ValueError(f"{what} has shape {buffer.shape}, got {source.shape}")
-            store.device.wait_for([buffer])
+            device.wait_for([buffer])
+            store.changes.note_edit([self._owner or name])
             if foreign.is_tensor(buffer.exposed):
                 anchors.mark_written([buffer.exposed])
             buffer.assign(source)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._buffers)
+        return iter(self._names)
 
     def __len__(self) -> int:
-        return len(self._buffers)
+        return len(self._names)
 
     def __repr__(self) -> str:
-        return repr({name: f"{b.dtype}{list(b.shape)}" for name, b in self._buffers.items()})
+        buffers = ((name, self._buffers[name]) for name in self._names)
+        return repr({name: f"{b.dtype}{list(b.shape)}" for name, b in buffers})

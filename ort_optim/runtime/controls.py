@@ -11,6 +11,7 @@ from ort_optim import arguments
 from ort_optim.atomic import FilePath
 from ort_optim.checkpoint.matching import Request
 from ort_optim.rules import Rate
+from ort_optim.runtime import saving
 from ort_optim.runtime.arrays import Arrays
 from ort_optim.runtime.sessions import Sessions
 from ort_optim.runtime.store import Store
@@ -45,7 +46,10 @@ class Controls:
         """Each parameter's state by name, as in `state["items"]["sum"]`; assignable likewise."""
         state = self._store.tensors.state
         return MappingProxyType(
-            {name: Arrays(f"state[{name!r}]", slots, self._store) for name, slots in state.items()}
+            {
+                name: Arrays(f"state[{name!r}]", slots, self._store, name)
+                for name, slots in state.items()
+            }
         )
 
     @property
@@ -99,12 +103,20 @@ class Controls:
         with self._store.lock:
             self._store.rates.set(learning_rate, group)
 
-    def save(self, path: FilePath, *, weights_only: bool = False) -> None:
+    def save(
+        self, path: FilePath, *, weights_only: bool = False, changes_only: bool = False
+    ) -> None:
         """Write the whole run to one safetensors file. A crash leaves the old file or the new.
 
-        With `weights_only=True` the file has no state, and cannot resume the run.
+        weights_only: leave out the state, so that the file cannot resume the run.
+        changes_only: write just the rows that have changed since the last save or load.
         """
-        self._store.save(path, arguments.flag("weights_only", weights_only))
+        saving.save(
+            self._store,
+            path,
+            weights_only=arguments.flag("weights_only", weights_only),
+            changes_only=arguments.flag("changes_only", changes_only),
+        )
 
     def load(
         self,
@@ -116,11 +128,13 @@ class Controls:
     ) -> dict[str, str]:
         """Resume a saved run in place. A file that is damaged or does not fit changes nothing.
 
+        A file of changes fits only a run that is at the checkpoint before it.
+
         grow: a parameter may have more rows than were saved; those stay as they are.
         partial: load the parameters that fit. Returns the others, each with the reason.
         weights_only: keep this optimizer's own state, rates and step count.
         """
-        return self._store.load(path, Request(grow, partial, weights_only))
+        return saving.load(self._store, path, Request(grow, partial, weights_only))
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Refuse an option that an assignment would not change."""

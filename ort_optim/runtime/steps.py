@@ -17,7 +17,7 @@ from ort_optim.runtime import faults
 from ort_optim.runtime.gradients import FLOAT32, IndexedGradient
 from ort_optim.runtime.program import Program
 from ort_optim.runtime.sessions import Sessions
-from ort_optim.runtime.store import Store
+from ort_optim.runtime.store import Store, Table
 
 
 class BoundStep:
@@ -34,7 +34,7 @@ class BoundStep:
     ) -> None:
         self.options, self.contract = options, contract
         self._store, self._session, self._capture, self._frozen = store, session, capture, frozen
-        self._thread = threading.local()
+        self._thread, self.elastic = threading.local(), store.tensors.elastic
         # By parameter, then by role.
         self.gradient_inputs = {p["name"]: p["gradient"]["inputs"] for p in contract["parameters"]}
         self._dense_inputs = {
@@ -46,7 +46,27 @@ class BoundStep:
         self._packed: Sequence[str] = packed
         if losses := contract.get("training", {}).get("losses"):
             self.losses = store.device.zeros((len(losses["names"]),), FLOAT32)
+        entries = {
+            name: {"weights": {"input": name, "output": None}}
+            for name in contract.get("training", {}).get("frozen", ())
+        }
+        entries |= {entry["name"]: entry for entry in contract["parameters"]}
+        self._loose = {name: entry for name, entry in entries.items() if name in self.elastic}
         self.bind()
+
+    def place(self, tables: Mapping[str, Table]) -> None:
+        """Bind the elastic tables for the next run: these in their stead, or else the store's."""
+        for name, entry in self._loose.items():
+            table = tables.get(name) or self._store.table(name)
+            if self._placed.get(name) != (where := [(b.pointer, b.shape) for b in table.values()]):
+                self._placed.pop(name, None)
+                _bind_table(self.program, entry, table)
+                self._placed[name] = where
+
+    def is_placed_elsewhere(self) -> bool:
+        """Whether a table has been resized since a run, which a captured graph cannot follow."""
+        shapes = self._store.shapes
+        return any(where[0][1] != shapes[name] for name, where in self._placed.items())
 
     def feed(self, dense: Mapping[str, Any], indexed: Mapping[str, IndexedGradient]) -> None:
         if self._packed:
@@ -58,7 +78,7 @@ class BoundStep:
     def bind(self) -> None:
         """Bind the store's tensors where they now lie."""
         store, contract = self._store, self.contract
-        tensors, scalars, extents = store.tensors, store.scalars, store.tensors.extents
+        scalars, extents = store.scalars, store.tensors.extents
         program = Program(self._session, store.device, extents.overlap, self._capture)
         for role, name in contract["inputs"].items():
             program.bind_input(name, scalars[role])
@@ -67,18 +87,16 @@ class BoundStep:
                 program.bind_input(name, scalars[f"{role}.{index}"])
         program.bind_output(contract["status"], scalars["status"])
         for entry in contract["parameters"]:
-            pairs = [(entry["weights"], tensors.weights[entry["name"]])]
-            pairs += [(entry["state"][k], b) for k, b in tensors.state[entry["name"]].items()]
-            for names, buffer in pairs:
-                program.bind_input(names["input"], buffer)
-                if names["output"]:
-                    program.bind_output(names["output"], buffer)
+            if entry["name"] not in self.elastic:
+                _bind_table(program, entry, store.table(entry["name"]))
+        self._placed: dict[str, list[tuple[int, tuple[int, ...]]]] = {}
         if self._packed:
             program.bind_input(contract["packed"]["input"], self._pack)
         if training := contract.get("training"):
             program.bind_output(training["loss"], scalars["loss"])
             for name in training["frozen"]:
-                program.bind_input(name, self._frozen[name])
+                if name not in self.elastic:
+                    program.bind_input(name, self._frozen[name])
             for names in training.get("statistics", ()):
                 program.bind_input(names["input"], self._frozen[names["input"]])
                 program.bind_output(names["output"], self._frozen[names["input"]])
@@ -153,6 +171,14 @@ class BoundStep:
         return faults.gradient_fault(cause, name, (*store.shapes[name], 1)[0], gradients.get(name))
 
 
+def _bind_table(program: Program, entry: Mapping[str, Any], table: Table) -> None:
+    for slot, buffer in table.items():
+        names = entry["weights"] if slot is None else entry["state"][slot]
+        program.bind_input(names["input"], buffer)
+        if names["output"]:
+            program.bind_output(names["output"], buffer)
+
+
 def current_step(store: Store, sessions: Sessions, key: Hashable) -> BoundStep | None:
     """The step that is kept under `key`, if it still suits the store. Begin each step with it."""
     if store.counter.damage:
@@ -161,6 +187,10 @@ def current_step(store: Store, sessions: Sessions, key: Hashable) -> BoundStep |
         store.tensors.follow()
     bound: BoundStep | None = sessions.get(key)
     if bound is None or bound.options is not store.options:
+        return None
+    if bound.elastic is not store.tensors.elastic or (
+        sessions.capture and bound.is_placed_elsewhere()
+    ):
         return None
     if bound.extents is not store.tensors.extents:
         if sessions.capture:

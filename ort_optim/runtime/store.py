@@ -4,32 +4,51 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
-from typing import Any
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
 
 from ort_optim import arguments, forks
-from ort_optim.atomic import FilePath
-from ort_optim.checkpoint import files
 from ort_optim.checkpoint.contents import Contents, Others, Progress, Section
-from ort_optim.checkpoint.matching import Request
+from ort_optim.checkpoint.files import Layout
 from ort_optim.devices.base import Device
+from ort_optim.devices.buffers import Buffer
 from ort_optim.graph.checks import StepOptions
 from ort_optim.graph.groups import Assigned, Rules, assign_groups
-from ort_optim.interrupts import uninterrupted
-from ort_optim.notices import warn
+from ort_optim.rules import Slot
+from ort_optim.runtime.changes import Changes, Since
+from ort_optim.runtime.journal import Journal, Work
 from ort_optim.runtime.pending import NOTHING_PENDING, Pending
 from ort_optim.runtime.progress import Counter
 from ort_optim.runtime.rates import Rates
 from ort_optim.runtime.scalars import Scalars
-from ort_optim.runtime.tensors import Tensors, adopt_weights, create_state
+from ort_optim.runtime.tensors import Home, Tensors, adopt_weights, create_state
+
+# A parameter's weights under None, and its state by slot.
+Table: TypeAlias = Mapping[str | None, Buffer]
 
 _log = logging.getLogger("ort_optim")
 
 
+class Identities(Protocol):
+    """Which id each row of a table belongs to, as a checkpoint sees it."""
+
+    def section(self, since: Since | None, weights_only: bool) -> Section:
+        """All of it, or what has changed."""
+
+    def loading(self, section: Section, rows: int) -> Work:
+        """Check what was saved with a table of so many `rows`, and return what takes it up."""
+
+
 class Store:
-    """Threads take turns by `lock`. `others` are a model's tensors that no rule updates."""
+    """Threads take turns by `lock`. `others` are a model's tensors that no rule updates.
+
+    A parameter in `homes` is copied there, and its state is made there. `keys` holds the ids of
+    the tables that take raw ones.
+    """
 
     def __init__(
         self,
@@ -42,14 +61,16 @@ class Store:
         loss_scale: float | None = None,
         state: Mapping[str, Mapping[str, Any]] | None = None,
         others: Others | None = None,
+        homes: Mapping[str, Home] | None = None,
     ) -> None:
-        self.lock, self._busy = threading.RLock(), threading.Lock()
+        self.lock: Any = threading.RLock()
+        self._busy = threading.Lock()
         self.device, self.options = device, options
         self.set_seed(seed)
         self.loss_scale = 1.0
         if loss_scale is not None:
             self.set_loss_scale(loss_scale)
-        weights = adopt_weights(params, device)
+        weights = adopt_weights(params, device, homes or {})
         self.shapes = {name: buffer.shape for name, buffer in weights.items()}
         self.accumulates, self._pending = others is not None, NOTHING_PENDING
         self.others = others = others or Others()
@@ -58,12 +79,16 @@ class Store:
             if isinstance(rules, Assigned)
             else assign_groups(self.shapes, rules, others.tensors, others.once_trained)
         )
-        slots = create_state(weights, self.groups, device, state or {})
+        self._slots = {name: group.rule.slots() for group in self.groups for name in group.names}
+        slots = create_state(weights, self._slots, device, state or {}, homes or {})
         self.tensors = Tensors(weights, slots, device)
         self.rates = Rates(self.groups)
         self.scalars = Scalars(device, len(self.groups))
         self.counter = Counter(self.scalars)
-        self.skipped_steps = 0
+        self.skipped_steps = self.loads = 0
+        self.changes, self.layout = Changes(), Layout()
+        self.keys: dict[str, Identities] = {}
+        self.journal: Journal | None = None
         forks.watch(self)
 
     def writing(self) -> AbstractContextManager[Any]:
@@ -75,13 +100,46 @@ class Store:
             )
         if self.counter.attempt:
             self.counter.settle()
+        if self.journal:
+            self._settle_journal()
         return self._busy
 
     def reading(self) -> AbstractContextManager[Any]:
         """Enter this, under the lock, to copy out weights that are all of one step."""
+        self.require_ready()
+        if self._busy.locked():
+            return self.journal.aside() if self.journal else nullcontext()
+        self._settle_journal()
+        return self._busy
+
+    def require_ready(self) -> None:
         self.counter.require_whole()
         self.tensors.ready()
-        return nullcontext() if self._busy.locked() else self._busy
+
+    def is_busy(self) -> bool:
+        """Under the lock: whether this call has come in the middle of another."""
+        return self._busy.locked()
+
+    @contextmanager
+    def tentatively(self) -> Iterator[Journal]:
+        """Inside `writing`. The journal's changes stand if a step or a micro-batch does."""
+        before = self.progress()
+        self.journal = Journal(lambda: self.progress() != before)
+        try:
+            yield self.journal
+        finally:
+            self._settle_journal()
+
+    def _settle_journal(self) -> None:
+        """If an interrupt stops this, the next call goes on with it."""
+        if self.journal:
+            self.journal.settle()
+            self.journal = None
+
+    def progress(self) -> tuple[int, int]:
+        """The counts of steps, and of micro-batches since the last."""
+        pending = self.pending()
+        return pending.step_count, pending.batches
 
     def step_count(self) -> int:
         if not self.counter.attempt:
@@ -92,6 +150,7 @@ class Store:
     def set_step_count(self, count: int) -> None:
         with self.lock, self.writing():
             count = arguments.integer("step_count", count)
+            self.changes.note_edit(recounted=True)
             self._pending, self.counter.settled = replace(self.pending(), step_count=count), count
 
     def skip(self, reason: Exception) -> None:
@@ -122,67 +181,57 @@ class Store:
     def set_pending(self, pending: Pending) -> None:
         self._pending = pending
 
-    def save(self, path: FilePath, weights_only: bool = False, fit: Section | None = None) -> None:
-        with self.lock, self.reading():
-            sections = {"pending": self.pending().section(), "fit": fit}
-            kept = {title: s for title, s in sections.items() if s and not weights_only}
-            files.save(path, replace(self._contents(), sections=kept, weights_only=weights_only))
+    def resume(self, saved: Progress) -> None:
+        self.counter.settled, self.skipped_steps = saved.step_count, saved.skipped_steps
+        self.seed, self.rates.current = saved.seed, list(saved.rates)
+        if saved.loss_scale is not None:
+            self.set_loss_scale(saved.loss_scale)
 
-    def load(
-        self, path: FilePath, request: Request, read_fit: Callable[[Section], None] | None = None
-    ) -> dict[str, str]:
-        """Returns what was left out. `read_fit` sees that section first, and may refuse it."""
-        with self.lock, self.writing():
-            self.tensors.ready()
-            with files.fitting(path, self._contents(), request) as (reader, fit):
-                saved, pending = fit.progress, NOTHING_PENDING
-                if not saved or fit.left_out:
-                    self.counter.require_whole()
-                elif section := files.section(reader, "pending"):
-                    pending = self._resumed(section, saved.step_count, path)
-                if read_fit and (section := files.section(reader, "fit")):
-                    read_fit(section)
+    def slots(self, name: str) -> Sequence[Slot]:
+        return self._slots.get(name, ())
 
-                def take() -> None:
-                    self.counter.damage = f"the load of {str(path)!r} did not finish"
-                    self.tensors.mark_written(self.shapes)
-                    for name, buffer in fit.targets.items():
-                        reader.read_into(name, buffer)
-                    for name, copy in self.copies_of_weights():
-                        if name in fit.stateless:
-                            self.tensors.state[name][copy].convert_from(self.tensors.weights[name])
-                    self.others.saved.update(fit.others)
-                    self._pending = pending
-                    if saved:
-                        self.counter.settled = saved.step_count
-                        self.skipped_steps = saved.skipped_steps
-                        self.seed, self.rates.current = saved.seed, list(saved.rates)
-                        if saved.loss_scale is not None:
-                            self.set_loss_scale(saved.loss_scale)
-                    self.counter.damage = None
+    def tensor(self, name: str, slot: str | None = None) -> Buffer:
+        """Any weights, trained or not, or a slot of their state."""
+        if slot is not None:
+            return self.tensors.state[name][slot]
+        return (self.tensors.weights if name in self.shapes else self.others.tensors)[name]
 
-                uninterrupted(take)
-                return fit.left_out
+    def table(self, name: str) -> Table:
+        return {slot: self.tensor(name, slot) for slot in (None, *self.tensors.state.get(name, ()))}
 
-    def _resumed(self, section: Section, step_count: int, path: FilePath) -> Pending:
-        try:
-            pending = Pending.from_section(section, step_count, self.shapes)
-        except (KeyError, TypeError, ValueError) as error:
-            raise ValueError(
-                f"{str(path)!r} does not fit: its accumulated gradients cannot be used ({error})"
-            ) from None
-        if not self.accumulates:
-            warn(
-                f"the checkpoint's {pending.batches} micro-batches are dropped: this is no Trainer"
-            )
-        return pending if self.accumulates else NOTHING_PENDING
+    def resize(self, name: str, rows: int) -> None:
+        """Safe to repeat. New rows are undefined until they are written."""
+        if name in self.shapes:
+            self.tensors.resize(name, rows)
+            self.shapes[name] = self.tensors.weights[name].shape
+        else:
+            self.others.tensors[name] = self.others.tensors[name].resized(rows)
+
+    def restart_state(self, name: str, slots: Iterable[Slot], rows: np.ndarray | None) -> None:
+        """Make these slots fresh again, in those rows or in all."""
+        weights = self.tensor(name)
+        for slot in slots:
+            buffer, copied = self.tensor(name, slot.name), isinstance(slot.initial, str)
+            if rows is None:
+                buffer.convert_from(weights) if copied else buffer.fill(float(slot.initial))
+            else:
+                buffer.put(rows, _fresh(slot, buffer, weights.take(rows)))
+
+    def renew(self, name: str, rows: np.ndarray, values: np.ndarray) -> None:
+        """Give these rows those weights, and fresh state."""
+        self.changes.note(name, rows, self.shapes[name][0])
+        self.tensors.mark_written([name])
+        self.tensor(name).put(rows, values)
+        for slot in self.slots(name):
+            buffer = self.tensor(name, slot.name)
+            buffer.put(rows, _fresh(slot, buffer, values))
 
     def copies_of_weights(self) -> list[tuple[str, str]]:
         """The parameters and slots whose state starts as the weights."""
-        slots = ((group, slot) for group in self.groups for slot in group.rule.slots())
-        return [(n, slot.name) for g, slot in slots if slot.initial == "weights" for n in g.names]
+        slots = self._slots.items()
+        return [(n, slot.name) for n, own in slots for slot in own if slot.initial == "weights"]
 
-    def _contents(self) -> Contents:
+    def contents(self) -> Contents:
         progress = Progress(
             step_count=self.step_count(),
             skipped_steps=self.skipped_steps,
@@ -192,7 +241,13 @@ class Store:
         )
         tensors = self.tensors
         return Contents(
-            tensors.weights, tensors.state, self.groups, self.options, progress, self.others
+            tensors.weights,
+            tensors.state,
+            self.groups,
+            self.options,
+            progress,
+            self.others,
+            self.keys,
         )
 
     def after_fork(self) -> None:
@@ -201,6 +256,14 @@ class Store:
             self.lock.release()
             return
         self.lock, self._busy = threading.RLock(), threading.Lock()
-        if self.counter.attempt:
+        if self.counter.attempt or self.journal:
+            self.journal = None
             self.counter.damage = "this process was forked in the middle of another thread's step"
             self.counter.attempt = 0
+
+
+def _fresh(slot: Slot, buffer: Buffer, weights: np.ndarray) -> np.ndarray:
+    """The first state of rows with those weights."""
+    if isinstance(slot.initial, str):
+        return weights.astype(buffer.dtype, copy=False)
+    return np.full((len(weights), *buffer.shape[1:]), slot.initial, buffer.dtype)

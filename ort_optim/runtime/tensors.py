@@ -3,29 +3,42 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from ort_optim.devices import foreign, ort
 from ort_optim.devices.anchors import Anchor, anchor, mark_written
 from ort_optim.devices.base import Device
-from ort_optim.devices.buffers import Buffer
-from ort_optim.graph.groups import Group
+from ort_optim.devices.buffers import Buffer, HostBuffer
+from ort_optim.devices.conversion import converted
+from ort_optim.devices.files import readable
 from ort_optim.graph.params import WEIGHT_TYPES
 from ort_optim.names import listed
 from ort_optim.rules import Slot
 
+# Makes zeros of a shape and type, somewhere off the device, for a table's weights or for a slot.
+Home: TypeAlias = Callable[[str | None, tuple[int, ...], np.dtype], Buffer]
 
-def adopt_weights(params: Mapping[str, Any], device: Device) -> dict[str, Buffer]:
+
+def moved_to(home: Home, array: np.ndarray, slot: str | None = None) -> Buffer:
+    buffer = home(slot, array.shape, array.dtype)
+    buffer.start_as(readable(array))
+    return buffer
+
+
+def adopt_weights(
+    params: Mapping[str, Any], device: Device, homes: Mapping[str, Home]
+) -> dict[str, Buffer]:
     if not isinstance(params, Mapping):
         raise TypeError(f"params must map names to arrays, got {type(params).__name__}")
     weights = {}
     for name, array in params.items():
         what = f"parameter {name!r}"
-        buffer = weights[name] = device.adopt(what, array)
+        buffer = moved_to(homes[name], array) if name in homes else device.adopt(what, array)
+        weights[name] = buffer
         if buffer.dtype.name not in WEIGHT_TYPES or not buffer.dtype.isnative:
             raise TypeError(
                 f"{what} is {buffer.dtype}, and only {', '.join(WEIGHT_TYPES)} can be updated in "
@@ -40,12 +53,12 @@ def adopt_weights(params: Mapping[str, Any], device: Device) -> dict[str, Buffer
 
 def create_state(
     weights: Mapping[str, Buffer],
-    groups: Sequence[Group],
+    slots: Mapping[str, Sequence[Slot]],
     device: Device,
     given: Mapping[str, Mapping[str, Any]],
+    homes: Mapping[str, Home],
 ) -> dict[str, dict[str, Buffer]]:
-    """Fresh state, but for the arrays in `given`, which are used as they are."""
-    slots = {name: group.rule.slots() for group in groups for name in group.names}
+    """Fresh state, but for the arrays in `given`, which are used as they are, or copied home."""
     for name, arrays in given.items():
         known = [slot.name for slot in slots.get(name, ())]
         for key in arrays:
@@ -53,26 +66,30 @@ def create_state(
                 raise ValueError(f"{name!r} has no state {key!r}; it has {listed(known) or 'none'}")
     return {
         name: {
-            slot.name: _slot(name, slot, buffer, device, given.get(name, {}).get(slot.name))
+            slot.name: _slot(
+                name, slot, buffer, device, given.get(name, {}).get(slot.name), homes.get(name)
+            )
             for slot in slots[name]
         }
         for name, buffer in weights.items()
     }
 
 
-def _slot(name: str, slot: Slot, weights: Buffer, device: Device, given: Any) -> Buffer:
+def _slot(
+    name: str, slot: Slot, weights: Buffer, device: Device, given: Any, home: Home | None
+) -> Buffer:
     what = f"state {slot.name!r} of {name!r}"
     shape, dtype = weights.shape[:1] if slot.per_row else weights.shape, np.dtype(slot.dtype)
     if slot.dtype == "bfloat16":
         ort.require_bfloat16(what)
     if given is not None:
-        buffer = device.adopt(what, given)
+        buffer = readable(converted(what, given, dtype)) if home else device.adopt(what, given)
         if (buffer.shape, buffer.dtype) != (shape, dtype):
             raise ValueError(f"{what} must be {dtype} {shape}, got {buffer.dtype} {buffer.shape}")
-        return buffer
-    buffer = device.zeros(shape, dtype)
+        return moved_to(home, buffer.exposed, slot.name) if home else buffer
+    buffer = home(slot.name, shape, dtype) if home else device.zeros(shape, dtype)
     if isinstance(slot.initial, str):
-        buffer.convert_from(weights)
+        buffer.start_as(weights)
     elif slot.initial:
         buffer.fill(slot.initial)
     return buffer
@@ -82,7 +99,8 @@ class Extents:
     """The address ranges that a step writes, which must not overlap."""
 
     def __init__(self, buffers: Mapping[str, Buffer]) -> None:
-        ranges = sorted((b.pointer, b.pointer + b.nbytes, name) for name, b in buffers.items())
+        here = {name: b.room or b for name, b in buffers.items() if b.pointer}
+        ranges = sorted((b.pointer, b.pointer + b.nbytes, name) for name, b in here.items())
         for (_, end, first), (start, _, second) in pairwise(ranges):
             if start < end:
                 raise ValueError(
@@ -101,12 +119,14 @@ class Tensors:
     """The weights and the state, wherever their owners have put them.
 
     `extents` is a new object after any has moved. `versioned` holds PyTorch's, by parameter.
+    Graphs do not fix the number of rows of those in `elastic`, which is replaced and never edited.
     """
 
     def __init__(
         self, weights: dict[str, Buffer], state: dict[str, dict[str, Buffer]], device: Device
     ) -> None:
         self.weights, self.state, self._device = weights, state, device
+        self.elastic = frozenset[str]()
         self._places = {f"parameter {name!r}": (weights, name) for name in weights} | {
             f"state {slot!r} of {name!r}": (slots, slot)
             for name, slots in state.items()
@@ -123,8 +143,11 @@ class Tensors:
         extents = Extents(buffers)
         for what, (holder, key) in self._places.items():
             holder[key] = buffers[what]
-        self.written, self.extents = list(buffers.values()), extents
+        on_host = self._device.kind == "cpu"
+        self.written = [b for b in buffers.values() if on_host or not isinstance(b, HostBuffer)]
+        self.extents = extents
         self._ties = {what: anchor(buffer.exposed) for what, buffer in buffers.items()}
+        self._rooms = {buffer.room for buffer in buffers.values()}
         # Last, so that after an interrupt above the move is noticed again.
         self.anchors = {what: tie for what, tie in self._ties.items() if isinstance(tie, Anchor)}
 
@@ -147,6 +170,18 @@ class Tensors:
                     "make a new optimizer"
                 )
         self._take(buffers)
+
+    def resize(self, name: str, rows: int) -> None:
+        """Safe to repeat. Nothing changes if memory runs out."""
+        places = [(self.weights, name), *((self.state[name], slot) for slot in self.state[name])]
+        buffers = [holder[key].resized(rows) for holder, key in places]
+        if name not in self.elastic:
+            self.elastic |= {name}
+        self.versioned.pop(name, None)
+        for (holder, key), buffer in zip(places, buffers, strict=True):
+            holder[key] = buffer
+        if not self._rooms.issuperset(buffer.room for buffer in buffers):
+            self._take({what: holder[key] for what, (holder, key) in self._places.items()})
 
     def ready(self) -> None:
         """Follow them all, and wait for what other libraries are writing to them."""

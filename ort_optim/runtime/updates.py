@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Hashable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import onnx
 
 from ort_optim.graph.build import optimizer_step
-from ort_optim.graph.params import Param
+from ort_optim.graph.checks import StepOptions
+from ort_optim.graph.contract import Cause
+from ort_optim.graph.params import Param, with_any_rows
 from ort_optim.names import listed
 from ort_optim.rules.operators import operator_name
+from ort_optim.runtime import faults
 from ort_optim.runtime.gradients import (
     FLOAT32,
     Array,
@@ -23,7 +28,7 @@ from ort_optim.runtime.gradients import (
 )
 from ort_optim.runtime.sessions import Sessions
 from ort_optim.runtime.steps import BoundStep, current_step, open_step
-from ort_optim.runtime.store import Store
+from ort_optim.runtime.store import Store, Table
 
 # In elements: what repays waking other threads, and what repays opening a session again.
 _WORTH_THREADS, _WORTH_OPENING = 1 << 16, 1 << 20
@@ -32,18 +37,26 @@ _WORTH_THREADS, _WORTH_OPENING = 1 << 16, 1 << 20
 def apply_gradients(store: Store, sessions: Sessions, grads: Mapping[str, Any]) -> bool:
     """One step. Returns False if `nonfinite="skip"` left it out."""
     with store.lock, store.writing():
-        return apply_now(store, sessions, grads)
+        dense, indexed = conformed(store, grads)
+        if store.changes.weights:
+            note_changes(store, dense, indexed)
+        return run_update(store, sessions, dense, indexed, True)
 
 
-def apply_now(
-    store: Store, sessions: Sessions, grads: Mapping[str, Any], scaled: bool = True
-) -> bool:
-    """The same, inside `Store.writing`. Gradients that are not `scaled` take no loss scale."""
+def conformed(
+    store: Store, grads: Mapping[str, Any], sparse: Collection[str] = ()
+) -> tuple[dict[str, Array], dict[str, IndexedGradient]]:
+    """The gradients as a graph takes them. Those of the tables in `sparse` must be so."""
     if type(grads) is not dict and not isinstance(grads, Mapping):
         raise TypeError(f"a step takes a mapping of names to gradients, got {type(grads).__name__}")
     dense: dict[str, Array] = {}
     indexed: dict[str, IndexedGradient] = {}
     shapes = store.shapes
+    for name in sparse:
+        if not isinstance(grads.get(name), SparseGrad | None):
+            raise TypeError(
+                f"{name!r} lives outside the graph, so its gradient must be a SparseGrad"
+            )
     for name, grad in grads.items():
         if type(grad) is np.ndarray and grad.dtype is FLOAT32 and grad.shape == shapes.get(name):
             dense[name] = grad
@@ -53,12 +66,54 @@ def apply_now(
             indexed[name] = indexed_gradient(name, grad, store.tensors.weights[name], store.device)
         elif grad is not None:
             dense[name] = dense_values(name, grad, store.tensors.weights[name], store.device)
+    return dense, indexed
 
+
+def checked_rows(store: Store, name: str, gradient: IndexedGradient) -> np.ndarray:
+    """Its indices on the host, with -1 for padding."""
+    given, size = gradient.arrays["indices"], store.shapes[name][0]
+    rows = given if isinstance(given, np.ndarray) else given.read()
+    padded = rows == gradient.param.padding_idx
+    if (((rows < 0) | (rows >= size)) & ~padded).any():
+        raise faults.gradient_fault(Cause.INDEX, name, size, gradient)
+    return np.where(padded, -1, rows)
+
+
+def note_changes(
+    store: Store, dense: Collection[str], indexed: Mapping[str, IndexedGradient]
+) -> None:
+    store.changes.note_whole(dense)
+    for name, gradient in indexed.items():
+        store.changes.note(name, gradient.arrays["indices"], store.shapes[name][0])
+
+
+def run_update(
+    store: Store,
+    sessions: Sessions,
+    dense: Mapping[str, Array],
+    indexed: Mapping[str, IndexedGradient],
+    scaled: bool,
+    tables: Mapping[str, Table] | None = None,
+    clipped: bool = False,
+) -> bool:
+    """Inside `Store.writing`. `tables` stand in for elastic ones.
+
+    Gradients that are not `scaled` take no loss scale, and `clipped` ones no clipping by norm.
+    """
     key: Hashable = frozenset(dense)
-    if indexed:
+    if elastic := store.tensors.elastic:
+        indexed = {
+            name: g._replace(param=with_any_rows(name, g.param)) if name in elastic else g
+            for name, g in indexed.items()
+        }
+    if indexed or clipped:
         capture = sessions.capture
-        key = key, frozenset([(name, g.signature(capture)) for name, g in indexed.items()])
-    bound = current_step(store, sessions, key) or _open(store, sessions, key, dense, indexed)
+        key = key, clipped, frozenset([(n, g.signature(capture)) for n, g in indexed.items()])
+    bound = current_step(store, sessions, key) or _open(
+        store, sessions, key, dense, indexed, clipped
+    )
+    if elastic:
+        bound.place(tables or {})
     bound.feed(dense, indexed)
     return bound.run(indexed, scaled)[0]
 
@@ -69,26 +124,25 @@ def _open(
     key: Hashable,
     dense: Collection[str],
     indexed: Mapping[str, IndexedGradient],
+    clipped: bool,
 ) -> BoundStep:
     params = {
         name: indexed[name].param if name in indexed else Param(w.shape, dtype=w.dtype)
         for name, w in store.tensors.weights.items()
         if name in dense or name in indexed
     }
+    params |= {n: with_any_rows(n, params[n]) for n in store.tensors.elastic if n in dense}
     if sessions.capture and not sessions.fused and indexed:
         raise ValueError(
             f"cuda_graph=True cannot capture the portable step of {listed(indexed)}: its sizes "
             "depend on the number of distinct rows. Use the fused kernels"
         )
-    return open_step(
-        store,
-        sessions,
-        key,
-        lambda options: (
-            optimizer_step(params, store.groups, options, sessions.fused, sessions.stack).model
-        ),
-        pool=_needs_pool(store, sessions, params),
-    )
+
+    def build(options: StepOptions) -> onnx.ModelProto:
+        options = replace(options, clip_norm=None) if clipped else options
+        return optimizer_step(params, store.groups, options, sessions.fused, sessions.stack).model
+
+    return open_step(store, sessions, key, build, pool=_needs_pool(store, sessions, params))
 
 
 def _needs_pool(store: Store, sessions: Sessions, params: Mapping[str, Param]) -> bool:

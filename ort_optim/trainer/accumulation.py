@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,19 +15,17 @@ from ort_optim.interrupts import uninterrupted
 from ort_optim.runtime import faults
 from ort_optim.runtime.gradients import SparseGrad
 from ort_optim.runtime.pending import NOTHING_PENDING, Pending, Share
-from ort_optim.runtime.sessions import Sessions
 from ort_optim.runtime.store import Store
-from ort_optim.runtime.updates import apply_now
 from ort_optim.trainer.passes import Outcome
 
 _LARGEST = math.sqrt(FLOAT32_MAX)
 
 
 class Accumulation:
-    """Use it inside `Store.writing`."""
+    """Use it inside `Store.writing`. `update` takes a step, and says whether it stood."""
 
-    def __init__(self, store: Store, sessions: Sessions) -> None:
-        self._store, self._sessions = store, sessions
+    def __init__(self, store: Store, update: Callable[[Mapping[str, Any]], bool]) -> None:
+        self._store, self._update = store, update
 
     def seed(self) -> int:
         """For the next micro-batch's dropout. The first has the seed of a whole step."""
@@ -36,10 +34,8 @@ class Accumulation:
     def add(self, outcome: Outcome | None, limit: int) -> None:
         """One more micro-batch, which is empty if None, and the step if that makes `limit`."""
         store = self._store
-        if outcome and (fault := self._fault(outcome)):
-            if store.options.nonfinite != "skip" or isinstance(fault, IndexError):
-                raise fault
-            return store.skip(fault)
+        if outcome and (fault := self.fault(outcome)):
+            return self.refuse(fault)
         terms, statistics = (outcome.terms, outcome.statistics) if outcome else ({}, {})
         shares = {term: _share(part.count, part.gradients) for term, part in terms.items()}
         pending = store.pending().plus(shares)
@@ -47,6 +43,11 @@ class Accumulation:
             self.finish(pending, statistics)
         else:
             self._keep(pending, statistics)
+
+    def refuse(self, fault: Exception) -> None:
+        if self._store.options.nonfinite != "skip" or isinstance(fault, IndexError):
+            raise fault
+        self._store.skip(fault)
 
     def hold(self, statistics: Mapping[str, np.ndarray]) -> None:
         """Keep the statistics of a forward pass until its gradients are applied."""
@@ -60,9 +61,13 @@ class Accumulation:
         return False
 
     def apply(self, grads: Mapping[str, Any], statistics: Mapping[str, np.ndarray]) -> bool:
+        return self.conclude(lambda: self._update(grads), statistics)
+
+    def conclude(self, update: Callable[[], bool], statistics: Mapping[str, np.ndarray]) -> bool:
+        """End the step with that update."""
         store, before = self._store, self._store.step_count()
         try:
-            applied = apply_now(store, self._sessions, grads, scaled=False)
+            applied = update()
         except BaseException:
             if store.step_count() > before:  # An interrupt came after the weights were written.
                 self._keep(NOTHING_PENDING, statistics)
@@ -71,14 +76,19 @@ class Accumulation:
         return applied
 
     def _keep(self, pending: Pending, statistics: Mapping[str, np.ndarray]) -> None:
-        def work() -> None:
-            for name, values in statistics.items():
-                self._store.others.tensors[name].assign(values)
-            self._store.set_pending(pending)
+        store = self._store
 
+        def work() -> None:
+            store.changes.note_whole(statistics)
+            for name, values in statistics.items():
+                store.others.tensors[name].assign(values)
+            store.set_pending(pending)
+
+        if store.pending().batches > pending.batches:  # They are dropped, and their traces stay.
+            store.changes.note_edit()
         uninterrupted(work) if statistics else work()
 
-    def _fault(self, outcome: Outcome) -> Exception | None:
+    def fault(self, outcome: Outcome) -> Exception | None:
         """What a whole step would have found."""
         shapes, checked = self._store.shapes, self._store.options.nonfinite != "allow"
         gradients = [item for part in outcome.terms.values() for item in part.gradients.items()]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,27 +15,53 @@ from ort_optim.devices.base import Device
 from ort_optim.model.body import Check
 from ort_optim.model.storage import DTYPES
 from ort_optim.names import listed
-from ort_optim.runtime.gradients import Array, reshaped
+from ort_optim.runtime.gradients import INT64, Array, reshaped
 from ort_optim.runtime.progress import PartlyWrittenError
+from ort_optim.tables.ids import strings
+from ort_optim.tables.placement import Placement
 from ort_optim.trainer.batches import Columns, as_mapping, numbers
 
 
-class DataInputs:
-    """The inputs that one graph reads."""
+@dataclass(frozen=True)
+class Feeding:
+    """How a trainer's graphs get their data."""
 
-    def __init__(self, needed: Sequence[onnx.ValueInfoProto], device: Device) -> None:
-        self._device = device
-        self._declared = {value.name: (_dtype(value), _sizes(value)) for value in needed}
+    device: Device
+    placement: Placement | None = None
+
+
+class DataInputs:
+    """The inputs that one graph reads.
+
+    Those in `rows` are not in a batch: they are found from it, in part from `only_for_rows`.
+    """
+
+    def __init__(self, needed: Sequence[onnx.ValueInfoProto], feeding: Feeding) -> None:
+        self._device, placement = feeding.device, feeding.placement
+        self._raw = placement.raw if placement else set()
+        self.rows, self.only_for_rows = set[str](), set[str]()
+        if placement:
+            sites, read = placement.sites, {value.name for value in needed}
+            own = [site for table in sites.tables.values() for site in table if site.rows in read]
+            self.rows = {site.rows for site in own}
+            self.only_for_rows = {name for site in own for name in sites.needs(site)} - read
+            needed = [v for v in sites.forward.inputs if v.name in read | self.only_for_rows]
+        self.declared = {value.name: (_dtype(value), _sizes(value)) for value in needed}
 
     def conform(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         in_table, arrays = isinstance(inputs, Columns), {}
-        for name, (dtype, sizes) in self._declared.items():
+        for name, (dtype, sizes) in self.declared.items():
             if name not in inputs:
                 raise self._missing(name, inputs)
-            array = inputs[name]
-            if in_table or type(array) is not np.ndarray or array.dtype != dtype:
+            array, raw = inputs[name], name in self._raw
+            wanted = INT64 if raw else dtype
+            if in_table or type(array) is not np.ndarray or array.dtype != wanted:
                 what = f"{'column' if in_table else 'input'} {name!r}"
-                array = self._device.borrow(what, numbers(what, array, dtype, in_table), dtype)
+                if raw and (texts := strings(what, array)) is not None:
+                    array = texts
+                else:
+                    array = numbers(what, array, wanted, in_table or (raw and dtype.kind == "f"))
+                    array = self._device.borrow(what, array, wanted)
                 if in_table and sizes and len(array.shape) == 1 and sizes[1:] == [1]:
                     array = reshaped(array, (*array.shape, 1))
             if sizes is not None and not _fits(array.shape, sizes):

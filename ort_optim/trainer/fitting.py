@@ -14,14 +14,17 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ort_optim import arguments
-from ort_optim.atomic import FilePath, checked_path
+from ort_optim.atomic import FilePath
+from ort_optim.checkpoint import saved
 from ort_optim.checkpoint.contents import Section
 from ort_optim.checkpoint.matching import Request
-from ort_optim.interrupts import uninterrupted
 from ort_optim.notices import warn
 from ort_optim.printing import ProgressBar
+from ort_optim.runtime import saving
 from ort_optim.runtime.store import Store
+from ort_optim.tables.placement import Placement
 from ort_optim.trainer.batches import as_mapping
+from ort_optim.trainer.best import best_of
 from ort_optim.trainer.metrics import Metrics
 from ort_optim.trainer.passes import Outcome
 from ort_optim.trainer.plans import Batch
@@ -51,9 +54,11 @@ class Loop:
     monitor: str
     checkpoint: FilePath | None
     every: int | None
+    placement: Placement | None
 
     def __post_init__(self) -> None:
-        self._at, self._best = _Position(), dict[str, np.ndarray]()
+        self._at = _Position()
+        self._path = None if self.checkpoint is None else saved.checked_place(self.checkpoint)
         if self.patience is not None:
             self.patience = arguments.integer("patience", self.patience)
         if self.every is not None:
@@ -82,8 +87,20 @@ class Loop:
             raise ValueError("metrics are taken of validation=, which is missing")
         if validation is None and self.patience is not None and self.monitor != "loss":
             raise ValueError("patience needs validation=, or monitor='loss'")
-        self._resume()
+        with best_of(self.store, self.placement, self._path) as self._best:
+            self._resume()
+            self._epochs(batches, validation, epochs, callback)
+            if self.patience is not None and self._epochs_since_best() and not self._best.restore():
+                warn("the checkpoint lacks the best epoch's weights, so fit ends on the last ones")
+        return self._at.history
 
+    def _epochs(
+        self,
+        batches: Batches,
+        validation: Batches | None,
+        epochs: int,
+        callback: Callable[[int, dict[str, float]], object] | None,
+    ) -> None:
         while self._at.epoch < epochs and not self._has_stalled():
             at = self._at
             source = _of_epoch(batches, at.epoch)
@@ -97,13 +114,10 @@ class Loop:
             history = {k: [*at.history.get(k, [math.nan] * at.epoch), v] for k, v in row.items()}
             self._at = _Position(at.epoch + 1, history=history)
             if self.patience is not None and self._epochs_since_best() == 0:
-                self._best = self._copies()
+                self._best.keep()
             self._save()
             if callback is not None:
                 callback(at.epoch, row)
-        if self.patience is not None and self._epochs_since_best():
-            self._restore()
-        return self._at.history
 
     def _train(self, source: Iterable[Any], bar: ProgressBar) -> float:
         at = self._at
@@ -145,42 +159,15 @@ class Loop:
     def _has_stalled(self) -> bool:
         return self.patience is not None and self._epochs_since_best() >= max(self.patience, 1)
 
-    def _buffers(self) -> dict[str, Any]:
-        """All that a prediction may read and a step may move."""
-        store = self.store
-        moving = {name: store.others.tensors[name] for name in sorted(store.others.saved)}
-        slow = {
-            f"{slot}/{name}": store.tensors.state[name][slot]
-            for name, slot in store.copies_of_weights()
-        }
-        return {f"best/{name}": b for name, b in (store.tensors.weights | moving | slow).items()}
-
-    def _copies(self) -> dict[str, np.ndarray]:
-        with self.store.lock, self.store.reading():
-            return {name: b.read().reshape(b.shape).copy() for name, b in self._buffers().items()}
-
-    def _restore(self) -> None:
-        def work() -> None:
-            for name, buffer in self._buffers().items():
-                buffer.assign(self._best[name])
-
-        if self._best.keys() != self._buffers().keys():
-            return warn(
-                "the checkpoint lacks the best epoch's weights, so fit ends on the last ones"
-            )
-        with self.store.lock, self.store.writing():
-            uninterrupted(work)
-
     def _save(self) -> None:
-        if self.checkpoint is not None:
+        if self._path is not None:
             # JSON has no NaN or infinity, so those become text.
             position = json.loads(json.dumps(asdict(self._at)), parse_constant=str)
-            self.store.save(self.checkpoint, fit=Section(position, self._best))
+            saving.save(self.store, self._path, fit=Section(position, self._best.arrays))
 
     def _resume(self) -> None:
-        if self.checkpoint is None:
+        if (path := self._path) is None:
             return
-        path = checked_path(self.checkpoint)
 
         def read(section: Section) -> None:
             try:
@@ -191,10 +178,10 @@ class Loop:
                 )
             except (AttributeError, TypeError, ValueError) as error:
                 raise ValueError(f"{path!r} is corrupted: its place in fit ({error})") from None
-            self._best = dict(section.arrays)
+            self._best.arrays = section.arrays
 
-        if os.path.exists(path):
-            self.store.load(path, Request(), read)
+        if saved.exists(path):
+            saving.load(self.store, path, Request(), read)
         elif not os.path.isdir(folder := os.path.dirname(path) or "."):
             raise FileNotFoundError(f"the checkpoint's folder {folder!r} does not exist")
 

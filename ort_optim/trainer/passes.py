@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+import onnx
 from onnx import helper
 
 from ort_optim.autodiff import Gradients, Rows
@@ -13,18 +14,18 @@ from ort_optim.autodiff.backward import Mode
 from ort_optim.devices.buffers import Buffer
 from ort_optim.ir import edges
 from ort_optim.ir.recorder import Recorder, Tensor, make_model, value_info
+from ort_optim.model.body import Check
 from ort_optim.model.randomness import step_key
-from ort_optim.runtime.gradients import SparseGrad
+from ort_optim.runtime.gradients import Array, SparseGrad
 from ort_optim.runtime.program import Program
 from ort_optim.runtime.sessions import Sessions
 from ort_optim.trainer.data import report
-from ort_optim.trainer.plans import Batch, Plan
-from ort_optim.trainer.step_graph import match_opsets
+from ort_optim.trainer.step_graph import Objective, match_opsets
 
 
 @dataclass(frozen=True)
 class Part:
-    """One term of the loss. Without a `count`, it is a sum over the batch."""
+    """One term of a loss. Without a `count`, it is a sum over the batch."""
 
     value: float
     count: float | None
@@ -40,102 +41,136 @@ class Outcome:
     terms: dict[str, Part]
     statistics: dict[str, np.ndarray]
     predictions: list[np.ndarray]
+    loss_terms: dict[tuple[str, str], Part]
 
 
 @dataclass(frozen=True)
-class _Pass:
-    program: Program
-    recorded: Gradients
-    scalars: Mapping[str, str]  # The inputs for the seed and the step, if it draws at random.
-    outputs: Mapping[Hashable, str]  # By the place of each in an `Outcome`.
+class Recipe:
+    """How to call the graph of a pass, and read its results. It can be sent to another process.
+
+    Attributes:
+        scalars: The inputs for the seed and the step, if it draws at random.
+        outputs: By the place of each in an `Outcome`.
+        padding: The index that a sparse gradient leaves out, by its term and its table.
+    """
+
+    weights: Sequence[str]
+    data: Sequence[str]
+    scalars: Mapping[str, str]
+    outputs: Mapping[tuple, str]
+    padding: Mapping[tuple[str, str], int | None]
+    checks: Sequence[Check]
 
 
-class Passes:
-    def __init__(self, sessions: Sessions, notify: Callable[[str], None]) -> None:
-        self._sessions, self._notify = sessions, notify
+class Pass:
+    def __init__(
+        self, sessions: Sessions, key: Hashable, model: onnx.ModelProto, recipe: Recipe
+    ) -> None:
+        """It is kept in `sessions`, under `key`."""
+        self.recipe = recipe
+
+        def make(session: object) -> Pass:
+            self._program = Program(session, sessions.device)
+            return self
+
+        sessions.open(key, model, make, pool=True)
 
     def run(
-        self, mode: Mode, batch: Batch, weights: Mapping[str, Buffer], seed: int, step: int
+        self,
+        feeds: Mapping[str, Array],
+        weights: Mapping[str, Buffer],
+        seed: int,
+        step: int,
+        notify: Callable[[str], None],
     ) -> Outcome:
         """Dropout draws as it would in a whole step of that `seed` and number."""
-        key = mode, batch.plan.key
-        opened: _Pass = self._sessions.get(key) or self._open(key, mode, batch.plan)
-        recorded, numbers = opened.recorded, {"seed": seed, "step": step}
-        feeds = {name: np.array(numbers[role], np.int64) for role, name in opened.scalars.items()}
-        read = {value.name: weights[value.name] for value in recorded.weights}
-        data = {v.name: batch.feeds[v.name] for v in recorded.graph_inputs if v.name not in read}
-        fetched = opened.program.fetch(read, feeds | data, list(opened.outputs.values()))
-        got = dict(zip(opened.outputs, fetched, strict=True))
-        checks = [check for _, check in recorded.checks]
-        report(checks, [got["check", i] for i in range(len(checks))], self._notify)
+        recipe, numbers = self.recipe, {"seed": seed, "step": step}
+        data = {name: feeds[name] for name in recipe.data}
+        data |= {name: np.array(numbers[role], np.int64) for role, name in recipe.scalars.items()}
+        read = {name: weights[name] for name in recipe.weights}
+        fetched = self._program.fetch(read, data, list(recipe.outputs.values()))
+        got = dict(zip(recipe.outputs, fetched, strict=True))
 
-        def gradient(term: str, name: str, g: Tensor | Rows) -> np.ndarray | SparseGrad:
-            values = got["values", term, name]
-            if isinstance(g, Tensor):
-                return values
-            indices = got["indices", term, name]
-            real = slice(None) if g.padding_idx is None else indices != g.padding_idx
-            return SparseGrad(indices[real], values[real])
+        def every(kind: str) -> dict:
+            return {place[1]: array for place, array in got.items() if place[0] == kind}
 
-        terms = {
-            term: Part(
-                float(got["value", term]),
-                None if part.count is None else float(got["count", term]),
-                {name: gradient(term, name, g) for name, g in gradients.items()},
-            )
-            for term, (part, gradients) in recorded.terms.items()
-        }
+        def part(term: Hashable) -> Part:
+            count = got.get(("count", term))
+            return Part(float(got["value", term]), None if count is None else float(count), {})
+
+        report(recipe.checks, list(every("check").values()), notify)
+        parts = {term: part(term) for term in every("value")}
+        for (term, name), values in every("values").items():
+            if (indices := got.get(("indices", (term, name)))) is not None:
+                padding = recipe.padding[term, name]
+                if padding is not None and not (real := indices != padding).all():
+                    indices, values = indices[real], values[real]
+                values = SparseGrad(indices, values)
+            parts[term].gradients[name] = values
         return Outcome(
-            float(got["loss"]),
-            {name: float(got["loss", name]) for name in recorded.losses},
-            terms,
-            {name: got["statistic", name] for name in recorded.statistics},
-            [got["prediction", i] for i in range(len(recorded.predictions))],
-        )
-
-    def _open(self, key: Hashable, mode: Mode, plan: Plan) -> _Pass:
-        forward, device = plan.objective.forward, self._sessions.device
-        recorder = Recorder(value.name for value in forward.model.graph.input)
-        scalars: dict[str, Tensor] = {}
-
-        def random_key() -> Tensor:
-            scalars.update({role: recorder.fresh(role, np.int64) for role in ("seed", "step")})
-            return step_key(scalars["seed"], scalars["step"])
-
-        recorded = plan.objective.record(
-            recorder, mode, random_key=random_key, fused=self._sessions.fused
-        )
-        wanted = _results(recorded)
-        # One value may have several places, and may even be an input.
-        outputs = recorder.own(list(wanted.values()))
-        inputs = [*recorded.graph_inputs, *(value_info(x, ()) for x in scalars.values())]
-        names = {x.name for x in outputs}
-        graph = helper.make_graph(
-            edges.prune(recorder.nodes, names), mode, inputs,
-            [value_info(x, None) for x in outputs],
-            value_info=[value for value in recorded.declared if value.name not in names],
-        )  # fmt: skip
-        model = make_model(graph)
-        match_opsets(model, forward.model)
-        places = {place: x.name for place, x in zip(wanted, outputs, strict=True)}
-        roles = {role: x.name for role, x in scalars.items()}
-        return self._sessions.open(
-            key, model, lambda s: _Pass(Program(s, device), recorded, roles, places), pool=True
+            float(got["total", ""]),
+            {name: float(value) for name, value in every("loss").items()},
+            {term: own for term, own in parts.items() if isinstance(term, str)},
+            every("statistic"),
+            list(every("prediction").values()),
+            {term: own for term, own in parts.items() if not isinstance(term, str)},
         )
 
 
-def _results(recorded: Gradients) -> dict[Hashable, Tensor]:
-    results: dict[Hashable, Tensor] = {"loss": recorded.loss}
+def pass_graph(
+    objective: Objective, mode: Mode, fused: Collection[str]
+) -> tuple[onnx.ModelProto, Recipe]:
+    forward = objective.forward
+    recorder = Recorder(value.name for value in forward.model.graph.input)
+    scalars: dict[str, Tensor] = {}
+
+    def random_key() -> Tensor:
+        scalars.update({role: recorder.fresh(role, np.int64) for role in ("seed", "step")})
+        return step_key(scalars["seed"], scalars["step"])
+
+    recorded = objective.record(recorder, mode, random_key=random_key, fused=fused)
+    wanted = _results(recorded)
+    # One value may have several places, and may even be an input.
+    outputs = recorder.own(list(wanted.values()))
+    inputs = [*recorded.graph_inputs, *(value_info(x, ()) for x in scalars.values())]
+    names = {x.name for x in outputs}
+    graph = helper.make_graph(
+        edges.prune(recorder.nodes, names), mode, inputs,
+        [value_info(x, None) for x in outputs],
+        value_info=[value for value in recorded.declared if value.name not in names],
+    )  # fmt: skip
+    model = make_model(graph)
+    match_opsets(model, forward.model)
+    weights = [value.name for value in recorded.weights]
+    return model, Recipe(
+        weights,
+        [value.name for value in recorded.graph_inputs if value.name not in weights],
+        {role: x.name for role, x in scalars.items()},
+        {place: x.name for place, x in zip(wanted, outputs, strict=True)},
+        {
+            (term, name): g.padding_idx
+            for term, (_, gradients) in recorded.terms.items()
+            for name, g in gradients.items()
+            if isinstance(g, Rows)
+        },
+        [check for _, check in recorded.checks],
+    )
+
+
+def _results(recorded: Gradients) -> dict[tuple, Tensor]:
+    results: dict[tuple, Tensor] = {("total", ""): recorded.loss}
     results |= {("loss", name): x for name, x in recorded.losses.items()}
     results |= {("statistic", name): x for name, x in recorded.statistics.items()}
     results |= {("prediction", i): x for i, x in enumerate(recorded.predictions)}
     results |= {("check", i): flag for i, (flag, _) in enumerate(recorded.checks)}
-    for term, (part, gradients) in recorded.terms.items():
-        results["value", term] = part.value
+    whole = [(term, part) for term, (part, _) in recorded.terms.items()]
+    for key, part in (*whole, *recorded.loss_terms.items()):
+        results["value", key] = part.value
         if part.count is not None:
-            results["count", term] = part.count
+            results["count", key] = part.count
+    for term, (_, gradients) in recorded.terms.items():
         for name, g in gradients.items():
-            results["values", term, name] = g if isinstance(g, Tensor) else g.values
+            results["values", (term, name)] = g if isinstance(g, Tensor) else g.values
             if isinstance(g, Rows):
-                results["indices", term, name] = g.indices
+                results["indices", (term, name)] = g.indices
     return results

@@ -10,11 +10,10 @@ import numpy as np
 
 from ort_optim.autodiff.dependence import reached
 from ort_optim.autodiff.tape import Tape, UnknownRankError
-from ort_optim.devices.base import Device
 from ort_optim.ir import edges
 from ort_optim.notices import FirstOnly
 from ort_optim.runtime.gradients import Array
-from ort_optim.trainer.data import DataInputs, checked_batch
+from ort_optim.trainer.data import DataInputs, Feeding, checked_batch
 from ort_optim.trainer.labels import USUAL, BatchLabels, Form, named_columns
 from ort_optim.trainer.step_graph import Objective
 
@@ -55,9 +54,10 @@ class Batch(NamedTuple):
 class Plans:
     """`trained` holds the weights that get a gradient, and `latest` the last plan, if any."""
 
-    def __init__(self, objective: Objective, device: Device) -> None:
-        self._objective, self._device, self._warn = objective, device, FirstOnly()
-        self.inputs = dict.fromkeys(value.name for value in objective.forward.inputs)
+    def __init__(self, objective: Objective, feeding: Feeding) -> None:
+        self._objective, self._feeding, self._warn = objective, feeding, FirstOnly()
+        given = feeding.placement.sites.forward if feeding.placement else objective.forward
+        self.inputs = dict.fromkeys(value.name for value in given.inputs)
         self._outputs = [name for criterion in objective.criteria for name in criterion.outputs]
         self._usual = (USUAL,) * len(objective.criteria)
         self._plans: dict[Hashable, Plan] = {}
@@ -83,7 +83,7 @@ class Plans:
             and kind.WhichOneof("value") in ("tensor_type", None)
         ]
         needed = [value for value in forward.inputs if value.name in read]
-        self._data = DataInputs(needed, self._device)
+        self._data = DataInputs(needed, self._feeding)
         smooth = reached(tape.forward, self._outputs, shapes.dtype)
         return [name for name in forward.trainable if name in smooth]
 
@@ -94,7 +94,7 @@ class Plans:
         labels = BatchLabels(criteria, plan.objective.outline, named, target, sample_weight)
         if labels.forms != self._usual:
             plan = self._for_forms(plan, labels.forms)
-        feeds |= labels.feeds(plan.objective.outline, self._device)
+        feeds |= labels.feeds(plan.objective.outline, self._feeding.device)
         for criterion, y in zip(criteria, labels.targets, strict=True):
             binary = criterion.kind == "bce_with_logits" and isinstance(y, np.ndarray) and y.size
             if binary and (y.min() < 0 or y.max() > 1):
@@ -126,4 +126,4 @@ class Plans:
         return self._plans[key]
 
     def _plan(self, key: Hashable, objective: Objective) -> Plan:
-        return Plan(key, objective, DataInputs(objective.outline.inputs, self._device))
+        return Plan(key, objective, DataInputs(objective.outline.inputs, self._feeding))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,15 +10,13 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ort_optim.autodiff import Forward
-from ort_optim.devices.buffers import Buffer
 from ort_optim.ir import edges, nodes
 from ort_optim.ir.recorder import Recorder, value_info
 from ort_optim.model import storage
 from ort_optim.model.body import Check, checks_of
 from ort_optim.runtime.program import Program
-from ort_optim.runtime.sessions import Sessions
-from ort_optim.trainer.data import DataInputs, report
+from ort_optim.trainer.data import DataInputs, Feeding, report
+from ort_optim.trainer.engine import Engine
 
 POOLS = 2  # How many predictors get threads of their own.
 
@@ -32,46 +30,40 @@ class _Predictor:
 
 
 class Predictions:
-    def __init__(self, forward: Forward, sessions: Sessions, notify: Callable[[str], None]) -> None:
-        self._forward, self._sessions, self._notify = forward, sessions, notify
+    def __init__(self, engine: Engine, feeding: Feeding) -> None:
+        self._engine, self._feeding = engine, feeding
+        self._forward, self._sessions = engine.forward, engine.sessions
         self._needs: dict[str, frozenset[str]] = {}  # The data inputs of each output asked for.
 
-    def run(
-        self, output: str, inputs: Mapping[str, Any], weights: Mapping[str, Buffer]
-    ) -> np.ndarray:
+    def run(self, output: str, inputs: Mapping[str, Any], slow: bool) -> np.ndarray:
         key = ("predict", *self._together(output))
         predictor = self._sessions.get(key) or self._predictor(key)
         flags = [check.flag for check in predictor.checks]
-        result, *faults = self._fetch(predictor, inputs, weights, [output, *flags])
-        report(predictor.checks, faults, self._notify)
+        result, *faults = self._fetch(predictor, inputs, slow, [output, *flags])
+        report(predictor.checks, faults, self._engine.notify)
         return result
 
     def ranks(
-        self,
-        outputs: Sequence[str],
-        names: Sequence[str],
-        inputs: Mapping[str, Any],
-        weights: Mapping[str, Buffer],
+        self, outputs: Sequence[str], names: Sequence[str], inputs: Mapping[str, Any]
     ) -> dict[str, int]:
         """The ranks that these values have for this batch, on the way to `outputs`."""
+        self._engine.store.tensors.ready()
         recorder = Recorder(nodes.every_name(self._forward.model.graph))
         shapes = [recorder.tensor(name, np.float32).op("Shape") for name in names]
         declared = [value_info(shape, [None]) for shape in shapes]
         predictor = self._sessions.get("ranks") or self._open(
             "ranks", [*self._cut(outputs)[0], *recorder.nodes], declared, (), pool=False
         )
-        results = self._fetch(predictor, inputs, weights, [shape.name for shape in shapes])
+        results = self._fetch(predictor, inputs, False, [shape.name for shape in shapes])
         return {name: len(shape) for name, shape in zip(names, results, strict=True)}
 
     def _fetch(
-        self,
-        predictor: _Predictor,
-        inputs: Mapping[str, Any],
-        weights: Mapping[str, Buffer],
-        names: list[str],
+        self, predictor: _Predictor, inputs: Mapping[str, Any], slow: bool, names: list[str]
     ) -> list[np.ndarray]:
-        feeds, read = predictor.data.conform(inputs), {n: weights[n] for n in predictor.weights}
-        return predictor.program.fetch(read, feeds, names)
+        data = predictor.data
+        feeds, weights, _ = self._engine.to_read(data.conform(inputs), data.rows, slow)
+        read = {name: array for name, array in feeds.items() if name not in data.only_for_rows}
+        return predictor.program.fetch({n: weights[n] for n in predictor.weights}, read, names)
 
     def _together(self, output: str) -> list[str]:
         """Once there are more outputs than thread pools, those of like inputs share a session."""
@@ -122,7 +114,7 @@ class Predictions:
         model = storage.without(forward.model, "graph")
         model.graph.CopyFrom(helper.make_graph(body, "predict", inputs, outputs))
         needed = [value for value in forward.inputs if value.name in read]
-        data = DataInputs(needed, device)
+        data = DataInputs(needed, self._feeding)
         weights = [name for name in forward.weights if name in read]
 
         def make(session: Any) -> _Predictor:

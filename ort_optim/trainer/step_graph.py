@@ -22,7 +22,7 @@ from ort_optim.devices.buffers import HostBuffer
 from ort_optim.graph.build import StepGraph
 from ort_optim.graph.checks import StepOptions
 from ort_optim.graph.groups import Group, Rules, assign_groups
-from ort_optim.graph.params import GradientKind, Param
+from ort_optim.graph.params import GradientKind, Param, with_any_rows
 from ort_optim.graph.phases import RecordedStep
 from ort_optim.ir.recorder import Recorder, Tensor, value_info
 from ort_optim.model.randomness import step_key
@@ -72,6 +72,8 @@ class Objective:
         graph.readings.append(value_info(loss, ()))
         for name, gradient in result.gradients.items():
             param, parts = described(weights[name], gradient)
+            if name in self.forward.training.outside:
+                param = with_any_rows(name, param)
             graph.add(name, param, recorder.tensor(name, weights[name].dtype), parts)
 
         written = result.gradients.keys() | result.statistics.keys()

@@ -3,42 +3,40 @@
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields
-from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
-import onnx
 
 from ort_optim import arguments
 from ort_optim.atomic import FilePath
-from ort_optim.autodiff import Forward
-from ort_optim.autodiff.backward import Mode
 from ort_optim.autodiff.criteria import OWN, Losses
 from ort_optim.autodiff.forward import prepared
 from ort_optim.checkpoint.contents import Others
-from ort_optim.devices.buffers import Buffer
 from ort_optim.graph.checks import StepOptions
 from ort_optim.graph.groups import Rules
 from ort_optim.model.adapters import LoRA
 from ort_optim.model.roles import Choices
 from ort_optim.model.storage import Source
-from ort_optim.model.writing import Streamed
+from ort_optim.names import listed
 from ort_optim.notices import FirstOnly
 from ort_optim.runtime.arrays import Arrays
 from ort_optim.runtime.controls import Controls
 from ort_optim.runtime.gradients import SparseGrad
 from ort_optim.runtime.selection import choose_library, open_device
 from ort_optim.runtime.sessions import Sessions
-from ort_optim.runtime.steps import BoundStep, current_step, open_step
 from ort_optim.runtime.store import Store
-from ort_optim.trainer import fitting, predictions, summary
-from ort_optim.trainer.accumulation import Accumulation
-from ort_optim.trainer.data import checked_batch, explaining
+from ort_optim.runtime.tensors import Home, moved_to
+from ort_optim.tables.keys import Keys
+from ort_optim.tables.outside import Outside
+from ort_optim.tables.placement import Placement, Wishes
+from ort_optim.trainer import exporting, fitting, predictions, summary
+from ort_optim.trainer.data import Feeding, checked_batch, explaining
+from ort_optim.trainer.engine import Engine
 from ort_optim.trainer.metrics import Metrics
-from ort_optim.trainer.passes import Outcome, Passes
-from ort_optim.trainer.plans import Batch, Plan, Plans
+from ort_optim.trainer.passes import Outcome
+from ort_optim.trainer.plans import Batch, Plans
 from ort_optim.trainer.step_graph import Objective
 
 # For a whole step, the gradients, their update and an evaluation, and for predictions.
@@ -62,6 +60,9 @@ class Trainer(Controls):
     dense: tables to give a dense gradient, so that decay and momentum reach every row.
     batch_norm: `"train"` or `"frozen"`; by default, each node's `training_mode` decides.
     negative_ids: they count from a table's end: `"warn"` once, `"wrap"` in silence, or `"raise"`.
+    keys: the tables that take raw ids, as `{"items": Keys()}`.
+    table_dir: a folder in whose files the tables and their state lie, in place of memory.
+    host_tables: tables that stay on the host, while the rest runs on a GPU.
     output: the prediction, if the model has several outputs.
     class_axis: where the classes are, for cross entropy.
     device: `"cpu"`, `"cuda"` or `"cuda:N"`.
@@ -78,6 +79,7 @@ class Trainer(Controls):
     _FIXED = (
         *Controls._FIXED,
         *(f.name for f in fields(Choices)),
+        *(f.name for f in fields(Wishes)),
         "loss",
         "output",
         "class_axis",
@@ -99,6 +101,9 @@ class Trainer(Controls):
         dense: Sequence[str] = (),
         batch_norm: str | None = None,
         negative_ids: str = "warn",
+        keys: Mapping[str, Keys] | None = None,
+        table_dir: FilePath | None = None,
+        host_tables: Sequence[str] = (),
         output: str | None = None,
         class_axis: int = -1,
         device: str = "cpu",
@@ -119,24 +124,49 @@ class Trainer(Controls):
         )  # fmt: skip
         self._accumulate = arguments.integer("accumulate", accumulate, at_least=1)
         seed = arguments.integer("seed", seed)
-        self._forward = forward = prepared(model, choices, loadable=True, seed=seed)
-        objective = Objective.of(forward, loss, output, class_axis)
-        self._plans, self._criteria = Plans(objective, opened), objective.criteria
-        params = {name: forward.weights[name] for name in self._plans.trained}
-        self._fixed = {
-            name: opened.adopt(f"weight {name!r}", array)
-            for name, array in forward.weights.items()
+        wishes = Wishes({} if keys is None else keys, table_dir, host_tables)
+        placed = bool(wishes) or self._SHARDED
+        forward, placement = prepared(model, choices, loadable=True, seed=seed, lazily=placed), None
+        if placed:
+            placement = Placement(forward, wishes, opened.kind == "cpu", self._SHARDED)
+            forward = placement.forward
+            if cuda_graph and placement.outside:
+                raise ValueError(
+                    f"cuda_graph=True cannot capture a step on {listed(placement.outside)}, whose "
+                    "rows are found on the host for each batch"
+                )
+        feeding, objective = (
+            Feeding(opened, placement),
+            Objective.of(forward, loss, output, class_axis),
+        )
+        self._plans, self._criteria = Plans(objective, feeding), objective.criteria
+
+        homes = self._homes(placement) if placement else {}
+        weights = forward.weights
+        weights |= {
+            n: np.array(a)
+            for n, a in weights.items()
+            if isinstance(a, np.memmap) and n not in homes
+        }
+        params = {name: weights[name] for name in self._plans.trained}
+        fixed = {
+            name: moved_to(homes[name], array)
+            if name in homes
+            else opened.adopt(f"weight {name!r}", array)
+            for name, array in weights.items()
             if name not in params
         }
+        moving = forward.training.statistics.keys() & fixed.keys()
         store = Store(
-            params, rules, opened, options,
-            seed=seed, loss_scale=loss_scale, state=state, others=_others(forward, self._fixed),
+            params, rules, opened, options, seed=seed, loss_scale=loss_scale, state=state,
+            others=Others(fixed, moving, forward.roles.once_trained, forward.roles.added),
+            homes=homes,
         )  # fmt: skip
+        for name in homes:  # From here on, only its shape and type are asked for.
+            weights[name] = np.broadcast_to(np.zeros((), weights[name].dtype), weights[name].shape)
         library = choose_library(kernels, opened, store.groups)
-        self._store, self._sessions = (
-            store,
-            Sessions(opened, library, threads, cuda_graph, pools=_POOLS),
-        )
+        sessions = Sessions(opened, library, threads, cuda_graph, pools=_POOLS)
+        self._store, self._sessions, self._forward = store, sessions, forward
 
         self._tables = {
             node.name: node.input[0]
@@ -148,16 +178,23 @@ class Trainer(Controls):
         own = [c.outputs[0] for c in self._criteria if c.kind == OWN]
         named = [output, *(c.outputs[0] for c in self._criteria), *self._outputs]
         self._prediction = [*(name for name in named if name and name not in own), *own][0]
-        self._notify = FirstOnly()
-        self._predictions = predictions.Predictions(forward, self._sessions, self._notify)
-        self._passes = Passes(self._sessions, self._notify)
-        self._accumulation = Accumulation(store, self._sessions)
-        self._losses: dict[str, float] = {}
+        outside = Outside(forward, placement, store, sessions)
+        self._engine = self._engine_for(forward, store, sessions, outside, FirstOnly())
+        self._predictions = predictions.Predictions(self._engine, feeding)
+
+    # What a trainer on several machines does otherwise.
+    _SHARDED: ClassVar[bool] = False
+
+    def _homes(self, placement: Placement) -> dict[str, Home]:
+        return placement.homes()
+
+    def _engine_for(self, *parts: Any) -> Engine:
+        return Engine(*parts)
 
     @property
     def losses(self) -> dict[str, float]:
         """Each loss of the latest batch, before its weight, by the name of its output."""
-        return dict(self._losses)
+        return dict(self._engine.losses)
 
     @property
     def params(self) -> Arrays:
@@ -167,8 +204,20 @@ class Trainer(Controls):
         """
         shown = self._forward.roles.frozen.keys() | self._store.others.saved
         shown |= self._forward.roles.once_trained
-        fixed = {name: buffer for name, buffer in self._fixed.items() if name in shown}
-        return Arrays("params", ChainMap(fixed, self._store.tensors.weights), self._store)
+        store = self._store
+        hidden = store.others.tensors.keys() - shown
+        buffers = ChainMap(store.others.tensors, store.tensors.weights)
+        return Arrays("params", buffers, store, hidden=hidden)
+
+    def ids(self, table: str) -> np.ndarray:
+        """The raw ids of a table in `keys`: the first has row 0 of `params[table]`, and so on."""
+        keys = self._engine.outside.keys
+        if table not in keys:
+            raise ValueError(
+                f"{table!r} takes no raw ids; those in keys= are {listed(keys) or 'none'}"
+            )
+        with self._store.lock, self._store.reading():
+            return keys[table].known.ids.copy()
 
     def summary(self) -> str:
         """What trains, under which rule and with which gradient; what does not, and why; memory."""
@@ -182,7 +231,13 @@ class Trainer(Controls):
             for name in group.names
         }
         state = sum(b.nbytes for slots in store.tensors.state.values() for b in slots.values())
-        text = summary.lines(summary.tensor_roles(self._forward, kinds), rules, state)
+        tensors = summary.tensor_roles(self._forward, kinds)
+        if placement := self._engine.outside.placement:
+            for name, note in placement.notes().items():
+                shape, size = store.tensor(name).shape, store.tensor(name).nbytes
+                note = f"{tensors[name]['note']}; {note}"
+                tensors[name] |= {"shape": list(shape), "bytes": size, "note": note}
+        text = summary.lines(tensors, rules, state)
         return summary.Summary("\n".join(text).strip())
 
     def step(self, inputs: Any, target: Any = None, sample_weight: Any = None) -> float:
@@ -199,70 +254,46 @@ class Trainer(Controls):
     def _step(self, inputs: Any, target: Any, sample_weight: Any) -> tuple[float, Batch]:
         store = self._store
         with store.lock, store.writing(), explaining(self._tables):
-            batch = self._plans.batch(inputs, target, sample_weight, self._ranks)
-            if self._accumulate == 1 and not store.pending().batches:
-                return self._whole_step(batch), batch
-            with store.reading():
-                outcome = None if batch.is_empty() else self._run("apart", batch)
-            self._accumulation.add(outcome, self._accumulate)
-            return outcome.loss if outcome else 0.0, batch
-
-    def _whole_step(self, batch: Batch) -> float:
-        store, key = self._store, batch.plan.key
-        if self._sessions.capture:
-            key = key, *(array.shape for array in batch.feeds.values())
-        bound = current_step(store, self._sessions, key) or self._open_step(key, batch.plan)
-        training = bound.contract["training"]
-        bound.program.feed_batch(batch.feeds)
-        loss = bound.run({})[1]
-        values = bound.losses.read().tolist() if "losses" in training else [loss]
-        self._losses = {c.name: value for c, value in zip(self._criteria, values, strict=True)}
-        if notice := int(store.scalars.notice):
-            self._notify(training["notice"]["messages"][notice - 1])
-        return loss
+            batch = self._plans.batch(inputs, target, sample_weight, self._predictions.ranks)
+            return self._engine.step(batch, self._accumulate), batch
 
     def evaluate(
         self, inputs: Any, target: Any = None, sample_weight: Any = None, *, slow: bool = False
     ) -> float:
         """The loss of a batch in evaluation mode. Nothing changes."""
-        outcome = self._read_only("evaluation", inputs, target, sample_weight, slow)[0]
+        outcome = self._evaluate(inputs, target, sample_weight, slow)[0]
         if outcome is None:
             raise ValueError("the batch is empty, so it has no loss")
         return outcome.loss
 
-    def _read_only(
-        self, mode: Mode, inputs: Any, target: Any, sample_weight: Any, slow: bool = False
+    def _evaluate(
+        self, inputs: Any, target: Any, sample_weight: Any, slow: bool = False
     ) -> tuple[Outcome | None, Batch]:
         with self._store.lock, self._store.reading(), explaining(self._tables):
-            batch = self._plans.batch(inputs, target, sample_weight, self._ranks)
-            return None if batch.is_empty() else self._run(mode, batch, slow), batch
+            batch = self._plans.batch(inputs, target, sample_weight, self._predictions.ranks)
+            return None if batch.is_empty() else self._engine.run("evaluation", batch, slow), batch
 
     def gradients(
         self, inputs: Any, target: Any = None, sample_weight: Any = None
     ) -> tuple[float, dict[str, np.ndarray | SparseGrad]]:
-        """The loss and the gradients that `step` would use, before clipping. Nothing changes."""
-        with self._store.lock, self._store.reading():
-            outcome = self._read_only("whole", inputs, target, sample_weight)[0]
-            if outcome is None:
-                return 0.0, {}
-            self._accumulation.hold(outcome.statistics)
-            return outcome.loss, outcome.terms[""].gradients
+        """The loss and the gradients that `step` would use, before clipping. Nothing changes.
+
+        New raw ids have the rows that `apply` will give them.
+        """
+        store = self._store
+        with store.lock, store.writing() if store.keys else store.reading():
+            store.require_ready()
+            with explaining(self._tables):
+                batch = self._plans.batch(inputs, target, sample_weight, self._predictions.ranks)
+                return (0.0, {}) if batch.is_empty() else self._engine.gradients(batch)
 
     def apply(self, grads: Mapping[str, Any] | None = None) -> bool:
         """Take a step on `grads`, or else on the micro-batches so far. Returns whether it did.
 
         Running statistics move as the latest call of `gradients` found them.
         """
-        store = self._store
-        with store.lock, store.writing():
-            pending = store.pending()
-            if grads is None:
-                return self._accumulation.finish(pending, {})
-            if pending.batches:
-                raise ValueError(
-                    f"{pending.batches} micro-batches await their step; call apply() first"
-                )
-            return self._accumulation.apply(grads, pending.statistics)
+        with self._store.lock, self._store.writing():
+            return self._engine.apply(grads)
 
     def fit(
         self,
@@ -290,30 +321,11 @@ class Trainer(Controls):
         callback: is called after each epoch with its number and its measures.
         """
         loop = fitting.Loop(
-            self._store, self._step, partial(self._read_only, "evaluation"), self.apply,
+            self._store, self._step, self._evaluate, self.apply,
             Metrics(metrics, self._criteria), patience, monitor, checkpoint, checkpoint_every,
+            self._engine.outside.placement,
         )  # fmt: skip
         return loop.run(batches, validation, epochs, callback)
-
-    def _run(self, mode: Mode, batch: Batch, slow: bool = False) -> Outcome:
-        """Inside `Store.reading`."""
-        seed, step = self._accumulation.seed(), self._store.step_count() + 1
-        outcome = self._passes.run(mode, batch, self._readable(slow), seed, step)
-        self._losses = outcome.losses
-        return outcome
-
-    def _ranks(
-        self, outputs: Sequence[str], names: Sequence[str], inputs: Mapping[str, Any]
-    ) -> dict[str, int]:
-        self._store.tensors.ready()
-        return self._predictions.ranks(outputs, names, inputs, self._current(slow=False))
-
-    def _open_step(self, key: Hashable, plan: Plan) -> BoundStep:
-        def build(options: StepOptions) -> onnx.ModelProto:
-            groups, fused = self._store.groups, self._sessions.fused
-            return plan.objective.step_graph(groups, options, fused, self._sessions.stack).model
-
-        return open_step(self._store, self._sessions, key, build, pool=True, frozen=self._fixed)
 
     def predict(self, inputs: Any, *, output: str | None = None, slow: bool = False) -> np.ndarray:
         """The prediction, or another `output`, from the current weights.
@@ -324,7 +336,7 @@ class Trainer(Controls):
         arguments.choice("output", output, self._outputs)
         with store.lock, store.reading(), explaining(self._tables):
             batch = checked_batch(inputs, self._plans.inputs)
-            return self._predictions.run(output, batch, self._readable(slow))
+            return self._predictions.run(output, batch, slow)
 
     def export(
         self, path: FilePath, *, outputs: Sequence[str] | None = None, slow: bool = False
@@ -333,40 +345,5 @@ class Trainer(Controls):
 
         With `outputs` it has only those, and only the inputs that they need.
         """
-        forward = self._forward
-
-        def streamed(buffer: Buffer, dtype: np.dtype) -> Streamed:
-            pieces = (buffer.read(*part).astype(dtype, copy=False) for part in buffer.chunks())
-            return Streamed(buffer.shape, dtype, pieces)
-
         with self._store.lock, self._store.reading():
-            weights = self._current(slow).items()
-            forward.save(
-                path,
-                {n: streamed(b, forward.weights[n].dtype) for n, b in weights},
-                outputs=outputs,
-            )
-
-    def _readable(self, slow: bool) -> dict[str, Buffer]:
-        """Every weight, in the type that the model reads."""
-        weights = self._current(slow)
-        for name, buffer in weights.items() if slow else ():
-            if buffer.dtype != (dtype := self._forward.weights[name].dtype):
-                weights[name] = self._store.device.zeros(buffer.shape, dtype)
-                weights[name].convert_from(buffer)
-        return weights
-
-    def _current(self, slow: bool) -> dict[str, Buffer]:
-        """Every weight of the model. A slow copy may be of another type than its table."""
-        tensors = self._store.tensors
-        if not arguments.flag("slow", slow):
-            return self._fixed | tensors.weights
-        copies = {name: state["slow"] for name, state in tensors.state.items() if "slow" in state}
-        if not copies:
-            raise ValueError("slow=True needs a parameter under EnsembleRowwiseAdagrad")
-        return self._fixed | tensors.weights | copies
-
-
-def _others(forward: Forward, fixed: Mapping[str, Buffer]) -> Others:
-    saved = forward.training.statistics.keys() & fixed.keys()
-    return Others(fixed, saved, forward.roles.once_trained, forward.roles.added)
+            exporting.export(self._engine, path, outputs, slow)

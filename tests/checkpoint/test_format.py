@@ -177,9 +177,9 @@ def test_any_damage_is_refused_and_changes_nothing(path):
 def test_a_newer_format_is_refused_whatever_else_it_changes(path):
     def edit(header):
         header.clear()
-        header["__metadata__"] = {"format": "ort-optim", "format_version": "3"}
+        header["__metadata__"] = {"format": "ort-optim", "format_version": "4"}
 
-    with pytest.raises(ValueError, match="newer format version 3, and this release reads up to 2"):
+    with pytest.raises(ValueError, match="newer format version 4, and this release reads up to 3"):
         blank().load(rewritten(path, edit))
 
 

@@ -16,11 +16,18 @@ def _from_zero(indices: Tensor, size: Tensor) -> Tensor:
     return indices + (indices < 0).cast(np.int64) * size
 
 
+def _rows(node: Node, indices: Tensor) -> tuple[Tensor, int | None]:
+    """The rows of a lookup's gradient, and the one among them that is to be left out."""
+    padding = node.tape.padding.get(node.proto.output[0])
+    if node.proto.input[0] in node.tape.outside:
+        return indices if padding is None else indices.equals(padding).where(-1, indices), -1
+    return _from_zero(indices, node.tape.vector([node.dims()[node.axis(0)]])), padding
+
+
 @derivative("Gather")
 def gather(node: Node, g: Tensor) -> Tensor | Rows:
     dims, axis = node.dims(), node.axis(0)
-    indices = node.input(1).cast(np.int64).op("Reshape", [-1])
-    indices = _from_zero(indices, node.tape.vector([dims[axis]]))
+    indices, padding = _rows(node, node.input(1).cast(np.int64).op("Reshape", [-1]))
     if node.tape.shapes.rank(node.proto.input[1]) == 1:
         values = g
     elif any(isinstance(size, str) for size in dims[:axis] + dims[axis + 1 :]):
@@ -30,8 +37,7 @@ def gather(node: Node, g: Tensor) -> Tensor | Rows:
         )
     else:
         values = node.tape.reshape(g, [*dims[:axis], -1, *dims[axis + 1 :]])
-    padding = node.tape.padding.get(node.proto.output[0])
-    if padding is not None:
+    if padding not in (None, -1):
         real = (~indices.equals(padding)).op("Reshape", [-1] + [1] * (len(dims) - 1))
         values = node.masked(values, real)
     if node.reads_table and axis == 0:
@@ -45,9 +51,8 @@ def gather(node: Node, g: Tensor) -> Tensor | Rows:
 def bags(node: Node, g: Tensor) -> list[Tensor | Rows | None]:
     """Its inputs are the fields of a `Bag`. Any weights are zero for padding."""
     weights, (indices, offsets, rows, bag) = node.optional(1), map(node.input, range(2, 6))
-    indices, each = _from_zero(indices, node.tape.vector(node.dims()[:1])), g.op("Gather", bag)
+    (indices, padding), each = _rows(node, indices), g.op("Gather", bag)
     values = each if weights is None else each * weights.op("Unsqueeze", [1])
-    padding = node.tape.padding.get(node.proto.output[0])
     table = Rows(indices, values, padding, Pooled(offsets, g, weights))
     return [table, (each * rows).op("ReduceSum", [1], keepdims=0)]
 

@@ -1,0 +1,121 @@
+"""Loops over ids and row numbers: native where the CPU library was built, and else in NumPy.
+
+Ids and rows are vectors. Ids are int64, or Python strings, which always take the NumPy path.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from typing import Any
+
+import numpy as np
+
+from ort_optim import kernels
+
+# An array, an int64 or a float, for each argument.
+_SIGNATURES = {
+    "find": "aiaiaia",
+    "insert": "aiaai",
+    "distinct": "aiaiaa",
+    "mark": "aiai",
+    "add_rows": "aiiaaif",
+}
+_TYPES: dict[str, Any] = {"a": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
+
+
+@functools.cache
+def _native() -> dict[str, Any]:
+    try:
+        library = kernels.load("cpu").handle
+    except kernels.MissingKernelsError:
+        return {}
+    functions = {name: library[f"ort_optim_{name}"] for name in _SIGNATURES}
+    for name, function in functions.items():
+        function.argtypes = [_TYPES[code] for code in _SIGNATURES[name]]
+        function.restype = ctypes.c_int64 if name == "distinct" else None
+    return functions
+
+
+def _call(name: str, *arguments: np.ndarray | float) -> int:
+    """Any array that it writes must be contiguous."""
+    held = [np.ascontiguousarray(x) if isinstance(x, np.ndarray) else x for x in arguments]
+    return _native()[name](*[x.ctypes.data if isinstance(x, np.ndarray) else x for x in held])
+
+
+def _homes(ids: np.ndarray, size: int) -> np.ndarray:
+    if ids.dtype == object:
+        ids = np.fromiter(map(hash, ids), np.int64, len(ids))
+    x = ids.astype(np.uint64)
+    x = (x ^ x >> np.uint64(32)) * np.uint64(0x9E3779B97F4A7C15)
+    x = (x ^ x >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9)
+    return ((x >> np.uint64(32)) * np.uint64(size) >> np.uint64(32)).astype(np.int64)
+
+
+def find(slots: np.ndarray, keys: np.ndarray, ids: np.ndarray) -> np.ndarray:
+    """Each id's place in `keys`, or -1.
+
+    `slots` is a uint32 table with linear probing, of places plus one, in which some slot is 0. An
+    entry counts only if `keys` bears it out, so those that are out of date need not be removed.
+    """
+    rows = np.empty(len(ids), np.int64)
+    if _native() and ids.dtype != object:
+        _call("find", slots, len(slots), keys, len(keys), ids, len(ids), rows)
+        return rows
+    rows[:] = -1
+    left, places = np.arange(len(ids) if len(keys) else 0), _homes(ids, len(slots))
+    while len(left):
+        entries = slots[places].astype(np.int64) - 1
+        match = (entries < len(keys)) & (keys.take(entries, mode="clip") == ids[left])
+        rows[left[match]] = entries[match]
+        going = (entries >= 0) & ~match
+        left, places = left[going], (places[going] + 1) % len(slots)
+    return rows
+
+
+def insert(slots: np.ndarray, ids: np.ndarray, rows: np.ndarray) -> None:
+    """Let `find` know of these places, which are distinct."""
+    if _native() and ids.dtype != object:
+        _call("insert", slots, len(slots), ids, rows, len(ids))
+        return
+    entries, places = (rows + 1).astype(np.uint32), _homes(ids, len(slots))
+    while len(entries):
+        free = slots[places] == 0
+        slots[places[free]] = entries[free]  # Of several for one slot, one stays.
+        going = slots[places] != entries
+        entries, places = entries[going], (places[going] + 1) % len(slots)
+
+
+def distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct values in order of first appearance, and each value's place among them."""
+    if values.dtype == object:
+        seen: dict[object, int] = {}
+        places = (seen.setdefault(value, len(seen)) for value in values)
+        inverse = np.fromiter(places, np.int64, len(values))
+        return np.fromiter(seen, object, len(seen)), inverse
+    if _native():
+        slots = np.zeros(3 * len(values) + 1, np.uint32)
+        found, inverse = np.empty(len(values), np.int64), np.empty(len(values), np.int64)
+        count = _call("distinct", slots, len(slots), values, len(values), found, inverse)
+        return found[:count], inverse
+    found, first, inverse = np.unique(values, return_index=True, return_inverse=True)
+    order = first.argsort()
+    return found[order], order.argsort()[inverse]
+
+
+def mark(bits: np.ndarray, rows: np.ndarray) -> None:
+    """Set these bits of a uint8 vector, the lowest of a byte first. Others are ignored."""
+    if _native():
+        _call("mark", bits, len(bits), rows, len(rows))
+        return
+    rows = rows[(rows >= 0) & (rows < 8 * len(bits))]
+    np.bitwise_or.at(bits, rows >> 3, (1 << (rows & 7)).astype(np.uint8))
+
+
+def add_rows(sums: np.ndarray, rows: np.ndarray, values: np.ndarray, factor: float) -> None:
+    """Add `factor * values[i]` to `sums[rows[i]]`, all float32. Rows may repeat."""
+    if not _native():
+        with np.errstate(all="ignore"):
+            np.add.at(sums, rows, values * np.float32(factor))
+    elif len(rows):
+        _call("add_rows", sums, len(sums), sums[0].size, rows, values, len(rows), factor)

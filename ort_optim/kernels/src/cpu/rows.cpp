@@ -1,0 +1,96 @@
+// Loops over ids and row numbers, which run outside any graph. kernels/rows.py calls them, says
+// what each means, and has the same in NumPy.
+
+#include <algorithm>
+#include <cstdint>
+
+#define ORT_OPTIM_EXPORT extern "C" __attribute__((visibility("default")))
+
+namespace {
+
+constexpr int64_t kAhead = 16;
+
+inline uint32_t home(int64_t id, uint64_t slots) {
+  uint64_t x = static_cast<uint64_t>(id);
+  x = (x ^ x >> 32) * 0x9E3779B97F4A7C15u;
+  x = (x ^ x >> 29) * 0xBF58476D1CE4E5B9u;
+  return static_cast<uint32_t>((x >> 32) * slots >> 32);
+}
+
+inline uint32_t after(uint32_t place, uint64_t slots) { return place + 1 < slots ? place + 1 : 0; }
+
+}  // namespace
+
+// A probe misses the cache twice, for its slot and for its key. A block of ids goes through each
+// of those together, so that the misses overlap.
+ORT_OPTIM_EXPORT void ort_optim_find(const uint32_t* slots, int64_t size, const int64_t* keys,
+                                     int64_t count, const int64_t* ids, int64_t n, int64_t* rows) {
+  constexpr int kBlock = 128;
+  for (int64_t start = 0; start < n; start += kBlock, ids += kBlock, rows += kBlock) {
+    uint32_t places[kBlock];
+    int open[kBlock], left = static_cast<int>(std::min<int64_t>(kBlock, n - start));
+    for (int i = 0; i < left; ++i) {
+      open[i] = i;
+      __builtin_prefetch(slots + (places[i] = home(ids[i], size)));
+    }
+    while (left) {
+      int kept = 0;
+      for (int k = 0; k < left; ++k) {
+        const int i = open[kept] = open[k];
+        rows[i] = int64_t{slots[places[i]]} - 1;
+        __builtin_prefetch(keys + std::max<int64_t>(rows[i], 0));
+        kept += rows[i] >= 0;
+      }
+      left = 0;
+      for (int k = 0; k < kept; ++k) {
+        const int i = open[left] = open[k];
+        places[i] = after(places[i], size);
+        left += rows[i] >= count || keys[rows[i]] != ids[i];
+      }
+    }
+  }
+}
+
+ORT_OPTIM_EXPORT void ort_optim_insert(uint32_t* slots, int64_t size, const int64_t* ids,
+                                       const int64_t* rows, int64_t n) {
+  for (int64_t i = 0; i < n; ++i) {
+    if (i + kAhead < n) __builtin_prefetch(slots + home(ids[i + kAhead], size), 1);
+    uint32_t place = home(ids[i], size);
+    while (slots[place]) place = after(place, size);
+    slots[place] = static_cast<uint32_t>(rows[i] + 1);
+  }
+}
+
+// `slots` are zeros, and more than `n`.
+ORT_OPTIM_EXPORT int64_t ort_optim_distinct(uint32_t* slots, int64_t size, const int64_t* values,
+                                            int64_t n, int64_t* found, int64_t* inverse) {
+  uint32_t count = 0;
+  for (int64_t i = 0; i < n; ++i) {
+    const int64_t value = values[i];
+    uint32_t place = home(value, size);
+    while (slots[place] && found[slots[place] - 1] != value) place = after(place, size);
+    if (!slots[place]) {
+      found[count] = value;
+      slots[place] = ++count;
+    }
+    inverse[i] = slots[place] - 1;
+  }
+  return count;
+}
+
+ORT_OPTIM_EXPORT void ort_optim_mark(uint8_t* bits, int64_t size, const int64_t* rows, int64_t n) {
+  for (int64_t i = 0; i < n; ++i) {
+    const uint64_t row = static_cast<uint64_t>(rows[i]);
+    if (row >> 3 < static_cast<uint64_t>(size)) bits[row >> 3] |= 1 << (row & 7);
+  }
+}
+
+ORT_OPTIM_EXPORT void ort_optim_add_rows(float* sums, int64_t size, int64_t width,
+                                         const int64_t* rows, const float* values, int64_t n,
+                                         float factor) {
+  for (int64_t i = 0; i < n; ++i, values += width) {
+    if (rows[i] < 0 || rows[i] >= size) continue;
+    float* __restrict sum = sums + rows[i] * width;
+    for (int64_t column = 0; column < width; ++column) sum[column] += factor * values[column];
+  }
+}

@@ -1,0 +1,232 @@
+"""Where a model reads rows of its tables, and where the ids come from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import onnx
+
+from ort_optim.ir import edges, nodes
+from ort_optim.ir.recorder import Recorder, Tensor
+from ort_optim.model import storage
+from ort_optim.model.body import Body, View
+from ort_optim.model.lookups import reads_rows
+from ort_optim.model.lowering import opset_of
+from ort_optim.model.recovery import Forward
+from ort_optim.model.shapes import Shapes
+
+# These leave the elements of their first input in order, and these only move or repeat them.
+_IN_ORDER = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+_MOVING = (*_IN_ORDER, "Concat", "Slice", "Split", "Gather", "Transpose", "Expand", "Tile")
+_ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
+    "Add": np.add, "Mul": np.multiply, "Less": np.less, "Not": np.logical_not, "Where": np.where
+}  # fmt: skip
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """The lookups of `table` at the ids in the value `indices`, which write `outputs`.
+
+    Attributes:
+        rows: A free name, for an input that gives the rows in place of the ids.
+        inputs: The data inputs that the ids are taken or computed from, in the model's order.
+        moved: Whether each id is an element of one of those.
+        whole: Whether the ids are all the elements of one input, in order.
+        padding: The row that gets no gradient.
+    """
+
+    table: str
+    indices: str
+    outputs: tuple[str, ...]
+    rows: str
+    inputs: tuple[str, ...]
+    moved: bool
+    whole: bool
+    padding: int | None
+
+
+class Sites:
+    """`tables` holds each table's sites, but for ids that cannot be known before a step.
+
+    `obstacles` says why a table cannot live outside the graph, and those in `unknown` have ids
+    that only the step computes.
+    """
+
+    def __init__(self, forward: Forward) -> None:
+        self.forward, training, graph = forward, forward.training, forward.model.graph
+        taken = [*nodes.every_name(graph), *nodes.every_name(training.graph), *forward.constants]
+        shapes = Shapes(graph.input, graph.value_info, opset_of(forward.model.opset_import))
+        self.body = body = Body(Recorder(taken), shapes)
+        for node in graph.node:
+            body.learn(node)
+        self.data = [value.name for value in forward.inputs]
+        self.tables: dict[str, list[Site]] = {}
+        self.obstacles: dict[str, str] = {}
+        self.unknown: set[str] = set()
+        self._needs: dict[Site, set[str]] = {}
+
+        lookups: dict[tuple[str, str], list[str]] = {}
+        for node in graph.node:
+            table, is_lookup = next(iter(node.input), ""), node.op_type in ("Gather", "GatherND")
+            array = forward.weights.get(table)
+            is_table = array is not None and array.dtype in storage.FLOATS and array.size
+            reads = edges.reads(node)
+            if is_lookup and is_table and not node.domain and reads_rows(View(body, node)):
+                lookups.setdefault((table, node.input[1]), []).append(node.output[0])
+            elif not (node.op_type == "Shape" and nodes.attributes(node).get("start", 0) > 0):
+                for name in forward.weights.keys() & reads:
+                    self.obstacles.setdefault(name, f"{nodes.describe(node)} reads all of it")
+        self.obstacles |= {value.name: "it is an output" for value in graph.output}
+        self.obstacles |= dict.fromkeys(forward.roles.dense, "it is in dense=")
+
+        moving = [*forward.trainable, *training.statistics, training.key, *(t for t, _ in lookups)]
+        learned = edges.computed_from(training.graph.node, moving)
+        padding = dict(training.padding)
+        for pooled, bag in training.bags.items():
+            gathered = lookups.get((bag.table, bag.indices), ())
+            padding |= dict.fromkeys(gathered if pooled in padding else (), padding.get(pooled, 0))
+        for (table, indices), outputs in lookups.items():
+            sites = self.tables.setdefault(table, [])
+            if indices in learned:
+                self.unknown.add(table)
+                self.obstacles[table] = "its ids depend on trained weights, a table or dropout"
+            else:
+                rows = {padding.get(output) for output in outputs}
+                sites.append(self._site(table, indices, outputs, rows.pop()))
+                if rows or len({site.padding for site in sites} - {None}) > 1:
+                    self.obstacles[table] = "its lookups have different padding rows"
+
+    def _site(self, table: str, indices: str, outputs: list[str], padding: int | None) -> Site:
+        chain, leaves = self.chain(indices)
+        moved = all(leaf in self.data for leaf in leaves)
+        if not moved:
+            behind = edges.prune(self.forward.model.graph.node, [indices])
+            leaves = {n for n in self.data if indices in edges.computed_from(behind, [n])}
+        whole = moved and all(node.op_type in _IN_ORDER for node in chain)
+        inputs, rows = tuple(n for n in self.data if n in leaves), self.claim(f"{table}/rows")
+        return Site(table, indices, tuple(outputs), rows, inputs, moved, whole, padding)
+
+    def needs(self, site: Site) -> set[str]:
+        """The data inputs without which its ids cannot be found."""
+        if site not in self._needs:
+            behind = edges.prune(self.forward.model.graph.node, [site.indices])
+            read = {site.indices, *(name for node in behind for name in edges.reads(node))}
+            self._needs[site] = read.intersection(self.data)
+        return self._needs[site]
+
+    def claim(self, name: str) -> str:
+        return self.body.recorder.claim(name)
+
+    def chain(self, name: str) -> tuple[list[onnx.NodeProto], set[str]]:
+        """The nodes that only move ids on their way to `name`, in order, and what they start from.
+
+        What counts negative ids from a table's end is such a node, as the lookup does so itself.
+        """
+        if (plain := self._unwrapped(name)) is not None:
+            chain, leaves = self.chain(plain)
+            return [*chain, onnx.helper.make_node("Identity", [plain], [name])], leaves
+        node = self.body.writer(name, *_MOVING, past=())
+        if node is None or (node.proto.op_type == "Cast" and not self._keeps_ids(node)):
+            return [], {name}
+        parts = [self.chain(item) for item in _moved_inputs(node.proto)]
+        earlier = {item.output[0]: item for before, _ in parts for item in before}
+        return [*earlier.values(), node.proto], {leaf for _, leaves in parts for leaf in leaves}
+
+    def _keeps_ids(self, cast: View) -> bool:
+        """A cast to floats would round. One to narrower integers is left out of the chain."""
+        return cast.y.dtype.kind in "iu" or cast.x.dtype == cast.y.dtype
+
+    def _unwrapped(self, name: str) -> str | None:
+        """`x`, if `name` is `x + rows` where `x < 0`, and else `x`, as Keras computes its indices.
+
+        Converters write that in several ways, so the nodes are tried on a few ids.
+        """
+        probes, leaves, seen = np.array([-1, -3, -2, 0, 1, 2, 1000]), set(), set()
+
+        def value(name: str) -> np.ndarray:
+            if (known := self.body.shapes.constant(name)) is not None and known.size == 1:
+                return known.reshape(())
+            node = self.body.writer(name, "Cast", "Identity", *_ELEMENTWISE, past=())
+            constants = [node.constant(i) for i in range(len(node.inputs))] if node else []
+            if node is None or any(known is not None and known.size > 1 for known in constants):
+                leaves.add(name)
+                return probes.astype(self.body.tensor(name).dtype)
+            seen.add(op_type := node.proto.op_type)
+            result = _ELEMENTWISE.get(op_type, np.asarray)(*map(value, node.proto.input))
+            return result.astype(node.y.dtype)
+
+        if not self.body.writer(name, "Where", "Add", past=()):
+            return None
+        result = value(name)
+        if "Less" not in seen or len(leaves) != 1 or result.shape != probes.shape:
+            return None
+        rows = int(result[0]) + 1
+        sizes = {array.shape[:1] for array in self.forward.weights.values()}
+        wraps = (rows,) in sizes and np.array_equal(result, probes + rows * (probes < 0))
+        return leaves.pop() if wraps else None
+
+    def narrowing(self, site: Site) -> onnx.NodeProto | None:
+        """A cast that cuts or rounds an int64 input before ids are computed from it."""
+        behind = edges.prune(self.forward.model.graph.node, self.chain(site.indices)[1])
+        for node in (View(self.body, node) for node in behind if node.op_type == "Cast"):
+            lossy = node.x.dtype == np.int64 and node.y.dtype not in (np.int64, np.bool_)
+            if lossy and self.chain(node.x.name)[1] <= set(site.inputs):
+                return node.proto
+        return None
+
+    def record(self, site: Site, recorder: Recorder, given: Mapping[str, Tensor]) -> Tensor:
+        """The site's ids, moved from `given` values in place of its inputs, or else as int64.
+
+        The nodes read those of the evaluation graph for all else.
+        """
+        chain, leaves = self.chain(site.indices)
+        values = {
+            leaf: given[leaf]
+            if site.moved
+            else recorder.tensor(leaf, self.body.tensor(leaf).dtype).cast(np.int64)
+            for leaf in sorted(leaves)
+        }
+        for node in chain:
+            first = values[node.input[0]]
+            if node.op_type in ("Identity", "Cast"):
+                values[node.output[0]] = first
+                continue
+            copy, moved = nodes.copy(node), _moved_inputs(node)
+            copy.input[: len(moved)] = [values[name].name for name in moved]
+            values |= {name: recorder.fresh("ids", first.dtype) for name in node.output}
+            copy.output[:], copy.name = [values[name].name for name in node.output], ""
+            recorder.nodes.append(copy)
+        return values[site.indices]
+
+    def only_naming(self, sites: Sequence[Site], ignored: Collection[str]) -> set[str]:
+        """The inputs whose elements go to these sites and nowhere else, so may be of any type.
+
+        `ignored` are the flags of checks that will not be made.
+        """
+        graph, ends = self.forward.model.graph, {o for site in sites for o in site.outputs}
+        results = [value.name for value in graph.output]
+        results += [check.flag for check in self.forward.checks if check.flag not in ignored]
+        passed = {name for site in sites if site.moved for name in self._between(site)}
+        body = [node for node in edges.prune(graph.node, results) if ends.isdisjoint(node.output)]
+        computed = {name for site in sites if not site.moved for name in site.inputs}
+        named = {name for site in sites for name in site.inputs} - computed
+        return {
+            name
+            for name in named
+            if (reached := edges.computed_from(body, [name])) - {name} <= passed
+            and reached.isdisjoint(results)
+        }
+
+    def _between(self, site: Site) -> set[str]:
+        chain = self.chain(site.indices)[0]
+        names = {name for node in chain for name in node.output}
+        for node in (node for node in chain if self._unwrapped(node.output[0])):
+            inner = edges.prune(self.forward.model.graph.node, node.output, node.input)
+            names.update(name for item in inner for name in item.output)
+        return names
+
+
+def _moved_inputs(node: onnx.NodeProto) -> Sequence[str]:
+    return node.input[: None if node.op_type == "Concat" else 1]

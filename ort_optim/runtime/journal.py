@@ -1,0 +1,50 @@
+"""Changes that go with a step, and that stand only if it does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeAlias
+
+Work: TypeAlias = Callable[[], object]
+
+
+class Journal:
+    """Every piece of work must be safe to repeat, since an interrupt may come at any line.
+
+    `entries` pairs each change with what takes it back. `sequel` is done if the step is accepted.
+    """
+
+    def __init__(self, accepted: Callable[[], bool]) -> None:
+        self.entries: list[tuple[Work, Work]] = []
+        self.sequel: list[Work] = []
+        self._accepted, self._settling = accepted, False
+
+    def do(self, change: Work, undo: Work) -> None:
+        self.entries.append((change, undo))
+        change()
+
+    def note(self, work: Work) -> None:
+        """A change that need not be taken back."""
+        self.do(work, lambda: None)
+
+    def set(self, owner: object, name: str, value: Any) -> None:
+        old = getattr(owner, name)
+        self.do(lambda: setattr(owner, name, value), lambda: setattr(owner, name, old))
+
+    def settle(self) -> None:
+        self._settling = True
+        for work in self.sequel if self._accepted() else [undo for _, undo in self.entries[::-1]]:
+            work()
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """Show a settled state to a signal handler that has come in the middle of the step."""
+        settling = self._settling
+        self.settle()
+        try:
+            yield
+        finally:
+            self._settling = settling
+            for change, _ in () if settling or self._accepted() else self.entries:
+                change()

@@ -1,0 +1,142 @@
+"""A list of raw ids in which any is found in constant time. Ids are int64, or Python strings."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from itertools import pairwise
+
+import numpy as np
+
+from ort_optim.kernels import rows as row_kernels
+from ort_optim.runtime.journal import Journal
+
+INTEGERS, STRINGS = np.dtype(np.int64), np.dtype(object)
+MOST = 2**30  # So that the index has fewer than 2**32 slots.
+
+# The index takes 4 bytes a slot, and is built again, with this share in use, when it has that.
+_EMPTIEST, _FULLEST = 0.36, 0.66
+_PIECE = 1 << 18
+
+
+def kind_of(dtype: np.dtype) -> str:
+    return "string" if dtype == STRINGS else "int64"
+
+
+class Column:
+    """A vector with room to grow. What has not been written is zero."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self.room = values
+
+    def reserve(self, size: int) -> None:
+        if size > len(self.room):
+            larger = np.zeros(max(size, len(self.room) * 5 // 4), self.room.dtype)
+            larger[: len(self.room)] = self.room
+            self.room = larger
+
+    def write(self, places: np.ndarray, values: np.ndarray | int, journal: Journal) -> None:
+        """Within the room."""
+        old = self.room[places]
+        journal.do(lambda: self.room.put(places, values), lambda: self.room.put(places, old))
+
+
+class IdList:
+    """It takes over `ids`."""
+
+    def __init__(self, ids: np.ndarray) -> None:
+        self._column, self.count = Column(ids), len(ids)
+        self._build_index()
+
+    @property
+    def ids(self) -> np.ndarray:
+        return self._column.room[: self.count]
+
+    @property
+    def nbytes(self) -> int:
+        return self._column.room.nbytes + self._slots.nbytes
+
+    def find(self, ids: np.ndarray) -> np.ndarray:
+        """The place of each, or -1."""
+        return row_kernels.find(self._slots, self.ids, ids)
+
+    def repeated(self) -> np.ndarray:
+        """Some ids that are in it twice, if any are."""
+        for start in range(0, self.count, _PIECE):
+            piece = self.ids[start : start + _PIECE]
+            if len(twice := piece[self.find(piece) != np.arange(start, start + len(piece))]):
+                return twice
+        return self.ids[:0]
+
+    def assign(self, places: np.ndarray, ids: np.ndarray, journal: Journal) -> None:
+        """Replace some ids, or add those that follow the last. The places are distinct."""
+        before, after = self.count, max(self.count, int(places.max(initial=-1)) + 1)
+        replaced = places[places < before]
+        old = self.ids[replaced]
+        journal.do(lambda: self._put(places, ids, after), lambda: self._put(replaced, old, before))
+
+    def _put(self, places: np.ndarray, ids: np.ndarray, count: int) -> None:
+        self._column.reserve(count)
+        self._column.room[places] = ids
+        self.count = count
+        self._entries += len(places)  # Those that are out of date take up slots too.
+        if self._entries > _FULLEST * len(self._slots):
+            self._build_index()
+        else:
+            row_kernels.insert(self._slots, ids, places)
+
+    def _build_index(self) -> None:
+        slots = np.zeros(int(self.count / _EMPTIEST) + 64, np.uint32)
+        for start in range(0, self.count, _PIECE):
+            piece = self.ids[start : start + _PIECE]
+            row_kernels.insert(slots, piece, np.arange(start, start + len(piece)))
+        self._slots, self._entries = slots, self.count
+
+
+def encoded(field: str, ids: np.ndarray) -> dict[str, np.ndarray]:
+    """As tensors: strings are their UTF-8 bytes, joined, and where each ends."""
+    if ids.dtype != STRINGS:
+        return {field: ids}
+    texts = [text.encode(errors="surrogatepass") for text in ids]
+    ends = np.cumsum(np.fromiter(map(len, texts), np.int64, len(texts)))
+    return {field: np.frombuffer(b"".join(texts), np.uint8), f"{field}.ends": ends}
+
+
+def decoded(field: str, arrays: Mapping[str, np.ndarray], kind: str) -> np.ndarray:
+    if kind == "int64":
+        return vector(field, arrays)
+    text, ends = vector(field, arrays, np.uint8).tobytes(), vector(f"{field}.ends", arrays)
+    if kind != "string" or (np.diff(ends, prepend=0) < 0).any() or ends.max(initial=0) != len(text):
+        raise ValueError(f"its {field} are neither int64 nor strings")
+    pieces = (text[a:b].decode(errors="surrogatepass") for a, b in pairwise([0, *ends.tolist()]))
+    return np.fromiter(pieces, STRINGS, len(ends))
+
+
+def vector(field: str, arrays: Mapping[str, np.ndarray], dtype: type = np.int64) -> np.ndarray:
+    """A file leaves out one that is empty."""
+    array = arrays.get(field, np.empty(0, dtype))
+    if array.ndim != 1 or array.dtype != dtype:
+        raise ValueError(f"its {field} are {array.dtype} {array.shape}")
+    return array
+
+
+def strings(what: str, data: object) -> np.ndarray | None:
+    """`data` as an array of Python strings, or None if it does not start with one."""
+    first = data
+    while not isinstance(first, str):
+        if isinstance(first, np.ndarray):
+            if first.dtype.kind not in "OUT" or not first.size:
+                return np.empty(first.shape, STRINGS) if first.dtype.kind in "UT" else None
+            first = first.flat[0]
+        elif isinstance(first, list | tuple) and first:
+            first = first[0]
+        elif hasattr(first, "to_numpy"):
+            first = data = np.asarray(first)
+        else:
+            return None
+    array = np.array(data.tolist() if isinstance(data, np.ndarray) else data, STRINGS)
+    if set(map(type, array.flat)) - {str, np.str_}:
+        place, item = next((i, x) for i, x in np.ndenumerate(array) if not isinstance(x, str))
+        if isinstance(item, list | tuple | np.ndarray):
+            raise ValueError(f"{what} is not a rectangular array; pad its rows to one length")
+        raise TypeError(f"{what} holds strings, and also {item!r} in row {place[0]}")
+    return array

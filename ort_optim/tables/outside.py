@@ -1,0 +1,219 @@
+"""From a batch's ids to what a graph takes in their place: row numbers, and tables to bind."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from ort_optim.devices.buffers import Buffer
+from ort_optim.model.recovery import Forward
+from ort_optim.model.sites import Site, Sites
+from ort_optim.names import listed
+from ort_optim.runtime import updates
+from ort_optim.runtime.gradients import Array
+from ort_optim.runtime.journal import Journal, Work
+from ort_optim.runtime.sessions import Sessions
+from ort_optim.runtime.store import Store, Table
+from ort_optim.tables.lookups import Lookups, Read
+from ort_optim.tables.placement import Placement
+from ort_optim.tables.windows import Windows, compacted, with_padding
+
+Rows: TypeAlias = dict[str, dict[Site, np.ndarray]]  # By table and site. -1 is no row.
+
+
+class Outside:
+    """A trainer's tables outside the graph, of which there may be none.
+
+    Methods take the names that a graph `reads`, and see to the sites whose rows are among them.
+    """
+
+    def __init__(
+        self, forward: Forward, placement: Placement | None, store: Store, sessions: Sessions
+    ) -> None:
+        self._forward, self.placement = forward, placement
+        self._store, self._sessions = store, sessions
+        self.names: Sequence[str] = placement.outside if placement else ()
+        self.compact: Collection[str] = placement.compact if placement else ()
+        self.padding = placement.padding if placement else {}
+        self.keys = placement.keys if placement else {}
+        self.windows = Windows(store, "portable" if sessions.library is None else "auto")
+        self._with_zeros: dict[str, tuple[Buffer, Table]] = {}
+        # The admissions of `gradients`, which await `apply`, and the state that they start from.
+        self._held: tuple[object, list[tuple[Work, Work]]] = None, []
+        store.keys.update(self.keys)
+        store.tensors.elastic |= {*self.names}
+
+    @cached_property
+    def sites(self) -> Sites:
+        return self.placement.sites if self.placement else Sites(self._forward)
+
+    @cached_property
+    def lookups(self) -> Lookups:
+        raw = self.placement.raw if self.placement else ()
+        return Lookups(self.sites, raw, self._sessions, self._store.tensor)
+
+    def rows(
+        self, feeds: Mapping[str, Array], reads: Collection[str], journal: Journal | None = None
+    ) -> Rows:
+        """With a `journal`, the batch is one to train on, and its new ids get rows."""
+        sites = [s for name in self.names for s in self.sites.tables[name] if s.rows in reads]
+        by_table: dict[str, dict[Site, Read]] = {}
+        for site, read in self.lookups.read(sites, feeds).items():
+            by_table.setdefault(site.table, {})[site] = read
+        rows: Rows = {}
+        for name, own in by_table.items():
+            trains = journal is not None and name in self._store.shapes
+            if name not in self.keys:
+                rows[name] = {site: self._numbers(name, read.ids) for site, read in own.items()}
+            elif journal and trains and len(own) == 1 and (site := next(iter(own))).whole:
+                rows[name] = {site: self._admit(name, own[site].ids, journal)}
+            else:
+                if journal and trains:
+                    self._admit(name, self.lookups.in_order(own, feeds), journal)
+                rows[name] = {site: self.keys[name].find(read.ids) for site, read in own.items()}
+            for found in rows[name].values() if trains and name not in self.keys else ():
+                self._store.changes.note(name, found, self._store.shapes[name][0])
+        return rows
+
+    def _numbers(self, name: str, ids: np.ndarray) -> np.ndarray:
+        size = self._store.tensor(name).shape[0]
+        lowest, highest = int(ids.min(initial=0)), int(ids.max(initial=0))
+        if lowest < -size or highest >= size:
+            raise IndexError(
+                f"index {highest if highest >= size else lowest} is out of range for {name!r}"
+            )
+        return ids if lowest >= 0 else np.where(ids < 0, ids + size, ids)
+
+    def _admit(self, name: str, ids: np.ndarray, journal: Journal) -> np.ndarray:
+        store, keys = self._store, self.keys[name]
+        rows, evicted = keys.admit(ids, store.step_count() + 1, journal, store.changes)
+        before = store.shapes[name][0]
+        after = max(before, keys.known.count)
+        journal.note(lambda: store.changes.note(name, rows, after))
+        if after > before or len(evicted):
+            fresh = np.concatenate([np.arange(before, after), evicted])
+            values = keys.draw(len(fresh), store.seed, journal)
+            kept = [
+                b.kept(evicted[evicted < before])
+                for b in store.table(name).values()
+                if len(evicted)
+            ]
+
+            def renew() -> None:
+                if after > before:
+                    store.resize(name, after)
+                store.renew(name, fresh, values)
+
+            def undo() -> None:
+                for restore in kept:
+                    restore()
+                if after > before:
+                    store.resize(name, before)
+
+            journal.do(renew, undo)
+        return rows
+
+    def to_read(
+        self, feeds: Mapping[str, Array], rows: Rows, slots: Mapping[str, str]
+    ) -> tuple[dict[str, Array], dict[str, Buffer], dict[str, np.ndarray]]:
+        """A graph's data and tables, and the rows that each compact one holds.
+
+        `slots` names the state that stands in for some tables' weights.
+        """
+        feeds, held = self.numbered(feeds, rows)
+        wanted = {(n, slots.get(n)): with_padding(own, self.padding[n]) for n, own in held.items()}
+        tables = {name: window for (name, _), window in self.windows.of(wanted).items()}
+        tables |= {name: self._whole(name)[slots.get(name)] for name in rows if name not in held}
+        return feeds, tables, held
+
+    def to_step(
+        self, feeds: Mapping[str, Array], rows: Rows, journal: Journal
+    ) -> tuple[dict[str, Array], dict[str, Table]]:
+        """A whole step's data, and the tables that it updates in place."""
+        feeds, held = self.numbered(feeds, rows)
+        tables = self.windows.to_step(held, self.padding, journal) if held else {}
+        return feeds, tables | {name: self._whole(name) for name in rows if name not in held}
+
+    def numbered(
+        self, feeds: Mapping[str, Array], rows: Rows
+    ) -> tuple[dict[str, Array], dict[str, np.ndarray]]:
+        """A graph's data, with the sites' rows, and the rows that each compact table must hold."""
+        numbered, held = self.lookups.for_the_model(feeds), {}
+        for name, own in rows.items():
+            parts = list(own.values())
+            if name in self.compact:
+                held[name], parts = compacted(parts, self.padding[name])
+            numbered.update(zip((site.rows for site in own), parts, strict=True))
+        return numbered, held
+
+    def _whole(self, name: str) -> Table:
+        """With the row of zeros that follows it."""
+        weights = self._store.tensor(name)
+        if name not in self._with_zeros or self._with_zeros[name][0] is not weights:
+            self._with_zeros[name] = weights, {
+                slot: (b.room or b).view(0, (b.shape[0] + 1, *b.shape[1:]), b.dtype)
+                for slot, b in self._store.table(name).items()
+            }  # fmt: skip
+        return self._with_zeros[name][1]
+
+    def note_inside(self, feeds: Mapping[str, Array], written: Mapping[str, bool]) -> None:
+        """Note what a step will write inside the graph. `written` says if each is sparse."""
+        store, sites = self._store, self.sites
+        inside = [name for name in written if name not in self.names]
+        tables = [n for n in inside if written[n] and n in sites.tables and n not in sites.unknown]
+        store.changes.note_whole(name for name in inside if name not in tables)
+        wanted = [s for n in tables for s in sites.tables[n] if sites.needs(s) <= feeds.keys()]
+        for site, read in self.lookups.read(wanted, feeds).items():
+            size = store.shapes[site.table][0]
+            rows = read.ids if read.ids.min(initial=0) >= 0 else read.ids % size
+            store.changes.note(site.table, rows, size)
+
+    @contextmanager
+    def holding(self) -> Iterator[Journal]:
+        """A journal for `gradients`. Its admissions are taken back, and kept for `apply`."""
+        with self.resuming({}) as journal:
+            yield journal
+            self._held = (self._store.progress(), self._store.loads), journal.entries
+
+    @contextmanager
+    def resuming(self, grads: Mapping[str, Any]) -> Iterator[Journal]:
+        """A journal that starts with the admissions which are being held, for these gradients."""
+        store, (start, entries) = self._store, self._held
+        if start != (now := (store.progress(), store.loads)):
+            keyed = [name for name in self.keys if isinstance(grads, Mapping) and name in grads]
+            if entries and keyed:
+                raise ValueError(
+                    "a step or a load since gradients() may have given the rows of "
+                    f"{listed(keyed)} to other ids; call gradients() again"
+                )
+            entries = []
+        try:
+            with store.tentatively() as journal:
+                for entry in entries:
+                    journal.do(*entry)
+                yield journal
+        finally:
+            if store.progress() != now[0]:
+                self._held = None, []
+
+    def apply(self, grads: Mapping[str, Any], journal: Journal) -> bool:
+        """A step on gradients by the rows of whole tables. Returns whether it stood."""
+        store = self._store
+        dense, indexed = updates.conformed(store, grads, self.compact)
+        if store.changes.weights:
+            updates.note_changes(store, dense, indexed)
+        held = {}
+        for name in indexed.keys() & self.compact:
+            gradient = indexed[name]
+            held[name], [places] = compacted([updates.checked_rows(store, name, gradient)], None)
+            param = replace(gradient.param, padding_idx=-1)
+            indexed[name] = gradient._replace(
+                param=param, arrays=gradient.arrays | {"indices": places}
+            )
+        tables = self.windows.to_step(held, {}, journal) if held else {}
+        return updates.run_update(store, self._sessions, dense, indexed, False, tables)

@@ -1,0 +1,224 @@
+"""Serve an exported model, and keep it current from the checkpoints of its trainer."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from ort_optim import bounded_json
+from ort_optim.atomic import FilePath
+from ort_optim.checkpoint.contents import Section, buffer_key, state_key, weights_key
+from ort_optim.checkpoint.saved import Saved, opened
+from ort_optim.devices import ort
+from ort_optim.devices.buffers import Buffer, HostBuffer
+from ort_optim.interrupts import uninterrupted
+from ort_optim.model import storage
+from ort_optim.names import listed
+from ort_optim.tables import ids as raw
+from ort_optim.tables.exporting import METADATA_KEY, encoding, sorted_keys
+from ort_optim.tables.keys import saved_ids
+
+_LARGEST_CONSTANT = 1024  # Shapes and axes stay in the graph, where ORT can fold them.
+
+
+@dataclass(frozen=True)
+class _Ids:
+    """A table's ids by row, and if they are integers, its sorted keys and their rows."""
+
+    by_row: np.ndarray
+    search: tuple[np.ndarray, ...] = ()
+
+
+class Replica:
+    """A plain ONNX Runtime session whose weights are inputs, so that `apply` can replace them.
+
+    `model` is a file that `Trainer.export` wrote. `options` go to `InferenceSession`.
+    """
+
+    def __init__(self, model: FilePath, **options: Any) -> None:
+        self._model, arrays = storage.load(model)
+        graph, self._options = self._model.graph, options
+        entries = {entry.key: entry.value for entry in self._model.metadata_props}
+        self._facts = facts = bounded_json.parse(entries.get(METADATA_KEY, '{"version": 1}'))
+        if facts["version"] != 1:
+            raise ValueError(f"{str(model)!r} is of a newer release; upgrade ort-optim")
+        if merged := facts.get("merged"):
+            raise ValueError(
+                f"the adapters {listed(merged, 4)} are merged into the weights of {str(model)!r}, "
+                "so it cannot follow their checkpoints; export it again after each change"
+            )
+        self._checkpoints: Sequence[str] = facts.get("checkpoints", ())
+        self._weights: dict[str, Buffer] = {}
+        declared = {value.name for value in graph.input}
+        for name, array in arrays.items():
+            if name in declared or array.dtype in storage.FLOATS or array.size > _LARGEST_CONSTANT:
+                self._weights[name] = HostBuffer(array)
+                graph.input.extend([] if name in declared else [storage.declare(name, array)])
+            else:
+                graph.initializer.append(storage.to_proto(name, array))
+        self._keys = {n: own for n, own in facts.get("keys", {}).items() if n in arrays}
+        self._ids = {name: self._exported_ids(own) for name, own in self._keys.items()}
+        self._turns, self._damage = _Turns(), ""
+        self._session, self._feeds = self._open(self._ids), self._as_feeds()
+
+    def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
+        """As `InferenceSession.run`. Any threads may call it, and each call sees one checkpoint."""
+        with self._turns.shared():
+            if self._damage:
+                raise RuntimeError(f"{self._damage}; apply a whole checkpoint")
+            return self._session.run(output_names, {**input_feed, **self._feeds})
+
+    def apply(self, path: FilePath) -> None:
+        """Take up a whole checkpoint, or the changes since the last. A refused one changes nothing.
+
+        Calls of `run` wait only while the rows are written.
+        """
+        with self._turns.preparing, opened(path) as saved:
+            saved.verify()
+            if saved.base and saved.base not in self._checkpoints:
+                at = f"checkpoint {self._checkpoints[0]:.12}" if self._checkpoints else "none"
+                raise saved.refusal(
+                    f"does not fit: it holds the changes since its base, checkpoint "
+                    f"{saved.base:.12}, and this replica is at {at}; apply a whole checkpoint, "
+                    "and then each file of changes in order"
+                )
+            try:
+                sources, ids = self._sources(saved), self._next_ids(saved)
+            except (KeyError, TypeError, ValueError) as error:
+                raise saved.refusal(f"does not fit: {error}") from None
+            renamed = any(not own.search and own is not self._ids[n] for n, own in ids.items())
+            session = self._open(ids) if renamed else self._session
+
+            def write() -> None:
+                self._checkpoints, self._damage = (), f"applying {str(path)!r} did not finish"
+                for name, key in sources.items():
+                    if (shape := saved.tensors[key].shape) != self._weights[name].shape:
+                        self._weights[name] = self._weights[name].resized(shape[0])
+                    saved.read_into(key, self._weights[name])
+                self._session, self._ids = session, ids
+                self._feeds = self._as_feeds()
+                self._checkpoints, self._damage = [saved.checksum], ""
+
+            with self._turns.alone():
+                uninterrupted(write)
+
+    def _sources(self, saved: Saved) -> dict[str, str]:
+        """The tensor of the checkpoint for each weight that it has."""
+        sources = {}
+        for name, buffer in self._weights.items():
+            keys = [k for k in (weights_key(name), buffer_key(name)) if k in saved.tensors]
+            if name in self._facts.get("slow", ()):
+                keys = [state_key(name, "slow")]
+                if keys[0] not in saved.tensors:
+                    raise ValueError(f"it lacks the slow copy of {name!r}, which the model serves")
+            for key in keys:
+                shape, fixed = saved.tensors[key].shape, slice(name in self._keys, None)
+                if shape[fixed] != buffer.shape[fixed] or len(shape) != len(buffer.shape):
+                    raise ValueError(f"{name!r} is {shape} in it, and {buffer.shape} in the model")
+                sources[name] = key
+        trained = [name for group in saved.metadata["groups"] for name in group["parameters"]]
+        known = {*self._weights, *self._facts.get("left_out", ())}
+        if missing := [name for name in trained if name not in known]:
+            raise ValueError(f"the model lacks {listed(missing, 6)}")
+        return sources
+
+    def _next_ids(self, saved: Saved) -> dict[str, _Ids]:
+        sections, ids = saved.keys(), dict(self._ids)
+        for name in self._weights.keys() & sections.keys() - self._keys.keys():
+            raise ValueError(
+                f"the rows of {name!r} belong to raw ids, which the model does not take"
+            )
+        for name in self._keys:
+            if name in sections:
+                ids[name] = _changed(name, ids[name], sections[name])
+            elif weights_key(name) in saved.tensors:
+                raise ValueError(f"it has no raw ids for {name!r}")
+        return ids
+
+    def _exported_ids(self, described: Mapping[str, Any]) -> _Ids:
+        if "nodes" in described:
+            node = next(n for n in self._model.graph.node if n.name in described["nodes"])
+            texts, rows = (
+                helper.get_node_attr_value(node, name) for name in ("keys_strings", "values_int64s")
+            )
+            known = (text.decode() for text, row in zip(texts, rows, strict=True) if row >= 0)
+            return _Ids(np.fromiter(known, raw.STRINGS))
+        keys, rows = (self._weights.pop(described[part]).exposed for part in ("keys", "rows"))
+        by_row = np.empty(int(rows.max()) + 1, raw.INTEGERS)
+        by_row[rows[rows >= 0]] = keys[rows >= 0]
+        return _Ids(by_row, (keys, rows))
+
+    def _as_feeds(self) -> dict[str, Any]:
+        arrays = {name: buffer.exposed for name, buffer in self._weights.items()}
+        for name, own in self._ids.items():
+            parts = (self._keys[name][part] for part in ("keys", "rows") if own.search)
+            arrays.update(zip(parts, own.search, strict=True))
+        return {name: ort.value_of(array) for name, array in arrays.items()}
+
+    def _open(self, ids: Mapping[str, _Ids]) -> Any:
+        model = onnx.ModelProto()
+        model.CopyFrom(self._model)
+        tables = {node: name for name, own in self._keys.items() for node in own.get("nodes", ())}
+        for node in (node for node in model.graph.node if node.name in tables):
+            del node.attribute[:]
+            node.attribute.extend(encoding(ids[tables[node.name]].by_row))
+        options = {"providers": ["CPUExecutionProvider"], **self._options}
+        return ort.onnxruntime().InferenceSession(model.SerializeToString(), **options)
+
+
+def _changed(name: str, old: _Ids, section: Section) -> _Ids:
+    rows, ids = saved_ids(section, len(old.by_row))
+    if ids.dtype != old.by_row.dtype and len(ids):
+        raise ValueError(
+            f"{name!r} has {raw.kind_of(ids.dtype)} ids in it, and the model takes "
+            f"{raw.kind_of(old.by_row.dtype)}; export the model again"
+        )
+    count, before = section.metadata["count"], len(old.by_row)
+    new = rows >= before
+    new[~new] = old.by_row[rows[~new]] != ids[~new]
+    if count == before and not new.any():
+        return old
+    by_row = np.empty(count, old.by_row.dtype)
+    by_row[:before], by_row[rows] = old.by_row[:count], ids
+    if not old.search:
+        return _Ids(by_row)
+    if count < before or 8 * new.sum() > before:
+        return _Ids(by_row, sorted_keys(by_row))
+    rows, (added, order) = rows[new], sorted_keys(ids[new])
+    gone = old.search[0].searchsorted(old.by_row[rows[rows < before]])
+    keys, own = (np.delete(column, gone) for column in old.search)
+    places = keys.searchsorted(added)
+    return _Ids(by_row, (np.insert(keys, places, added), np.insert(own, places, rows[order])))
+
+
+class _Turns:
+    """Many readers or one writer, who goes before any further reader."""
+
+    def __init__(self) -> None:
+        self.preparing, self._door = threading.Lock(), threading.Lock()
+        self._readers, self._left = set[object](), threading.Condition()
+
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        reader = object()
+        try:
+            with self._door:
+                self._readers.add(reader)
+            yield
+        finally:
+            with self._left:
+                self._readers.discard(reader)
+                self._left.notify_all()
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        with self._door, self._left:
+            self._left.wait_for(lambda: not self._readers)
+            yield

@@ -1,0 +1,141 @@
+"""Compact copies, on the device, of the rows that a batch needs of tables that are elsewhere."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from functools import cached_property
+from typing import TypeAlias
+
+import numpy as np
+
+from ort_optim.devices.base import Device
+from ort_optim.devices.buffers import Buffer, HostBuffer
+from ort_optim.kernels.rows import distinct
+from ort_optim.runtime.changes import Sweeps
+from ort_optim.runtime.gradients import FLOAT32, INT64, SparseGrad
+from ort_optim.runtime.journal import Journal, Work
+from ort_optim.runtime.store import Store, Table
+from ort_optim.tables.holder import Holder, Turn, groups_of
+from ort_optim.tables.placement import PADDING
+
+Place: TypeAlias = tuple[str, str | None]  # A table's name, and None for its weights or a slot.
+
+
+def compacted(
+    parts: Sequence[np.ndarray], padding: int | None
+) -> tuple[np.ndarray, list[np.ndarray]]:
+    """The distinct rows of `parts`, and each part as places among them.
+
+    No row, or -1, stays -1, and the padding row becomes `PADDING`.
+    """
+    rows, places = distinct(parts[0] if len(parts) == 1 else np.concatenate(parts))
+    real = (rows >= 0) & (rows != padding)
+    if not real.all():
+        places = np.where(real, np.cumsum(real) - 1, np.where(rows < 0, -1, PADDING))[places]
+    return rows[real], np.split(places, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
+
+
+def with_padding(rows: np.ndarray, padding: int | None) -> np.ndarray:
+    """The rows to fetch for a compact table, which ends in one more, of zeros."""
+    return rows if padding is None else np.append(rows, padding)
+
+
+def _with_zeros(rows: np.ndarray) -> np.ndarray:
+    return np.concatenate([rows, np.zeros((1, *rows.shape[1:]), rows.dtype)])
+
+
+def no_rows(shape: tuple[int, ...]) -> SparseGrad:
+    """A gradient with which a table still gets any pass over every row."""
+    return SparseGrad(np.empty(0, INT64), np.empty((0, *shape[1:]), FLOAT32))
+
+
+class Rooms:
+    """Memory on a device that is used again for arrays of changing sizes."""
+
+    def __init__(self, device: Device) -> None:
+        self._device, self._rooms = device, dict[Hashable, Buffer]()
+
+    def holding(self, key: Hashable, values: np.ndarray) -> Buffer:
+        """It lasts until the next one for that key."""
+        device, room = self._device, self._rooms.get(key)
+        if device.kind == "cpu":
+            return HostBuffer(np.require(values, requirements=["C", "A"]))
+        if room is None or room.size < values.size:
+            size = values.size if room is None else math.ceil(values.size * 1.25)
+            room = self._rooms[key] = device.zeros((max(size, 1),), values.dtype)
+        window = room.view(0, values.shape, values.dtype)
+        window.assign(values)
+        return window
+
+
+class Windows:
+    """Whoever holds the tables may replace two functions.
+
+    Attributes:
+        take: Gives a copy of the rows that are wanted of each tensor.
+        sweeper: Gives the work that makes a turn's pass over every row of those tables, once.
+    """
+
+    def __init__(self, store: Store, kernels: str) -> None:
+        self._store, self._kernels, self._rooms = store, kernels, Rooms(store.device)
+        self.sweeper: Callable[[Sequence[str], Turn], Work] = self._sweeper
+        self.take: Callable[[Mapping[Place, np.ndarray]], Mapping[Place, np.ndarray]]
+        self.take = lambda wanted: {at: store.tensor(*at).take(own) for at, own in wanted.items()}
+
+    def of(self, wanted: Mapping[Place, np.ndarray]) -> dict[Place, Buffer]:
+        """Those rows, and then one of zeros. Each lasts until the next of its tensor."""
+        taken = self.take(wanted) if wanted else {}
+        return {
+            place: self._rooms.holding(place, _with_zeros(rows)) for place, rows in taken.items()
+        }
+
+    def to_step(
+        self, rows: Mapping[str, np.ndarray], padding: Mapping[str, int | None], journal: Journal
+    ) -> dict[str, Table]:
+        """Weights and state, which go back to their tables if the step stands."""
+        store = self._store
+        fetched = {name: with_padding(own, padding.get(name)) for name, own in rows.items()}
+        made = self.of({(n, slot): own for n, own in fetched.items() for slot in store.table(n)})
+        windows: dict[str, Table] = {n: {k: made[n, k] for k in store.table(n)} for n in rows}
+        trained, step = [name for name in rows if name in store.shapes], store.step_count() + 1
+
+        def write_back() -> None:
+            for name in trained if store.step_count() == step else ():
+                for slot, window in windows[name].items():
+                    values = window.read().reshape(window.shape)[:-1]
+                    store.tensor(name, slot).put(fetched[name], values)
+
+        self._sweep_the_rest(trained, journal)
+        journal.sequel.append(write_back)
+        return windows
+
+    def _sweep_the_rest(self, names: Collection[str], journal: Journal) -> None:
+        """A pass over every row reaches only the windows, so the host makes it too, first."""
+        store, step = self._store, self._store.step_count() + 1
+        due = [
+            name
+            for group, sweeps in zip(store.groups, self._sweeps, strict=True)
+            if sweeps.within(range(step, step + 1))
+            for name in group.names
+            if name in names
+        ]
+        if due:
+            sweep = self.sweeper(due, Turn.next_of(store))
+            journal.sequel.append(lambda: store.step_count() == step and sweep())
+
+    def _sweeper(self, names: Sequence[str], turn: Turn) -> Work:
+        store = self._store
+        tables = {name: store.table(name) for name in names}
+        holder = Holder(tables, groups_of(names, store.groups), self._kernels, None)
+        empty = {name: no_rows(store.shapes[name]) for name in names}
+
+        def sweep() -> None:
+            if holder.store.step_count() != turn.number:
+                holder.step(turn, empty)
+
+        return sweep
+
+    @cached_property
+    def _sweeps(self) -> list[Sweeps]:
+        return [Sweeps(group.rule) for group in self._store.groups]

@@ -1,0 +1,169 @@
+"""Files of changed rows, in a trainer that loads them and in a model that is being served."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+from cases import RULES, snapshot
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.numpy import load_file
+from table_models import everything, ratings, raw_ratings, recommender
+
+import ort_optim as oo
+from ort_optim.cli import main
+
+ADAGRAD = oo.Adagrad(lr=0.2)
+
+
+def keyed(rule=ADAGRAD, **options):
+    keys = {"items": oo.Keys(capacity=20, min_count=2)}
+    return oo.Trainer(recommender(users=40), rule, keys=keys, **options)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_changes_in_order_give_the_whole_run(rule, tmp_path):
+    writer, reader = keyed(RULES[rule]), keyed(RULES[rule])
+    for day in range(7):
+        for seed in range(day % 3):
+            writer.step(*raw_ratings([day, seed], 12, users=40))
+        writer.save(tmp_path / f"{day}", changes_only=day > 0)
+        reader.load(tmp_path / f"{day}")
+        assert everything(reader, "items") == everything(writer, "items")
+    for seed in range(4):
+        assert reader.step(*raw_ratings(seed, 12)) == writer.step(*raw_ratings(seed, 12))
+    assert everything(reader, "items") == everything(writer, "items")
+
+
+ACTIONS = {
+    "step": lambda t, seed: t.step(*raw_ratings(seed, users=40)),
+    "apply": lambda t, seed: (t.apply(), t.apply(t.gradients(*raw_ratings(seed, users=40))[1])),
+    "skip": lambda t, seed: t.step(raw_ratings(seed)[0], np.full(8, np.nan)),
+    "assign": lambda t, seed: t.params.__setitem__("users", t.params["users"] + 1),
+    "assign state": lambda t, seed: t.state["users"].__setitem__("sum", np.full((40, 3), seed)),
+}
+
+
+@given(
+    st.lists(st.lists(st.sampled_from(list(ACTIONS)), max_size=4), max_size=4), st.integers(1, 2)
+)
+def test_nothing_that_changes_is_missed(tmp_path_factory, days, accumulate):
+    folder = tmp_path_factory.mktemp("days")
+    writer, reader = (keyed(accumulate=accumulate, nonfinite="skip") for _ in range(2))
+    for day, actions in enumerate([["step"], *days]):
+        for number, action in enumerate(actions):
+            ACTIONS[action](writer, 10 * day + number)
+        writer.save(folder / f"{day}", changes_only=day > 0)
+        reader.load(folder / f"{day}")
+    for trainer in (writer, reader):
+        trainer.step(*raw_ratings(99))
+        trainer.apply()
+    assert everything(reader, "items") == everything(writer, "items")
+
+
+def test_a_file_holds_just_the_rows_that_changed(backend, tmp_path, capsys):
+    trainer = oo.Trainer(recommender(items=50_000), ADAGRAD, **backend)
+    trainer.save(tmp_path / "base")
+    trainer.step({"user": [1, 1, 2], "item": [49_999, 7, 7]}, [1, 2, 3])
+    trainer.save(tmp_path / "changes", changes_only=True)
+    tensors = load_file(tmp_path / "changes")
+    assert tensors["rows/items"].tolist() == [7, 49_999]
+    expected = np.asarray(trainer.params["items"])[[7, 49_999]]
+    np.testing.assert_array_equal(tensors["params/items"], expected)
+    assert (tmp_path / "changes").stat().st_size < 3000
+    assert main(["inspect", str(tmp_path / "changes")]) == 0
+    assert "Changes since" in capsys.readouterr().out
+
+
+def test_an_optimizer_saves_its_changes_too(backend, tmp_path):
+    def make():
+        return oo.Optimizer({"t": np.ones((1000, 4), np.float32)}, oo.Adam(), **backend)
+
+    writer, reader = make(), make()
+    writer.save(tmp_path / "0")
+    writer.step({"t": oo.SparseGrad([5, 900], np.ones((2, 4), np.float32))})
+    writer.reset_rows("t", [6], np.zeros((1, 4), np.float32))
+    writer.grow("t", 1002)
+    writer.save(tmp_path / "1", changes_only=True)
+    for name in "01":
+        reader.load(tmp_path / name)
+    assert snapshot(reader) == snapshot(writer)
+    assert load_file(tmp_path / "1")["rows/t"].tolist() == [5, 6, 900, 1000, 1001]
+
+
+def test_the_wrong_base_is_refused(tmp_path):
+    writer, reader = keyed(), keyed()
+    with pytest.raises(ValueError, match="needs a base"):
+        writer.save(tmp_path / "0", changes_only=True)
+    for day in range(3):
+        writer.step(*raw_ratings(day))
+        writer.save(tmp_path / f"{day}", changes_only=day > 0)
+    with pytest.raises(ValueError, match="is the base of these changes"):
+        writer.save(tmp_path / "0", changes_only=True)
+
+    def refused(name, message):
+        before = everything(reader, "items")
+        with pytest.raises(ValueError, match=message):
+            reader.load(tmp_path / name)
+        assert everything(reader, "items") == before
+
+    refused("1", "load that first")
+    reader.load(tmp_path / "0")
+    refused("2", "each file of changes in order")
+    reader.load(tmp_path / "1")
+    refused("1", "each file of changes in order")
+    reader.step(*raw_ratings(9))
+    refused("2", "has changed since")
+
+
+@pytest.mark.parametrize("weights_only", [False, True])
+@pytest.mark.parametrize("kind", ["rows", "integers", "strings", "slow"])
+def test_a_replica_follows_its_trainer(kind, weights_only, tmp_path):
+    def batch(seed):
+        inputs, target = (ratings if kind == "rows" else raw_ratings)(seed, 10)
+        texts = {"item": inputs["item"].astype(str).astype(object)}
+        return inputs | (texts if kind == "strings" else {}), target
+
+    slow, rule = kind == "slow", oo.EnsembleRowwiseAdagrad(lr=0.2, step_ema=2, step_swap=6)
+    trainer = oo.Trainer(recommender(), ADAGRAD) if kind == "rows" else keyed(rule)
+    trainer.step(*batch(0))
+    trainer.save(tmp_path / "0", weights_only=weights_only)
+    trainer.export(tmp_path / "m.onnx", slow=slow)
+    replica = oo.Replica(tmp_path / "m.onnx")
+    for day in range(1, 12):
+        trainer.step(*batch(day))
+        trainer.save(tmp_path / f"{day}", changes_only=True, weights_only=weights_only)
+        if slow and weights_only:
+            with pytest.raises(ValueError, match="lacks the slow copy"):
+                replica.apply(tmp_path / f"{day}")
+            return
+        replica.apply(tmp_path / f"{day}")
+        for inputs in (batch(day)[0], batch(50)[0]):
+            expected = trainer.predict(inputs, slow=slow)
+            np.testing.assert_allclose(replica.run(None, inputs)[0], expected, atol=1e-6)
+    with pytest.raises(ValueError, match="each file of changes in order"):
+        replica.apply(tmp_path / "5")
+    np.testing.assert_allclose(replica.run(None, inputs)[0], expected, atol=1e-6)
+
+    replica.apply(tmp_path / "0")
+    trainer.load(tmp_path / "0", weights_only=weights_only)
+    expected = trainer.predict(inputs, slow=slow)
+    np.testing.assert_allclose(replica.run(None, inputs)[0], expected, atol=1e-6)
+
+
+def test_each_request_sees_one_checkpoint(tmp_path):
+    trainer = oo.Trainer(recommender(items=20_000), oo.SGD(lr=50.0))
+    inputs, target = ratings(0, 20_000, items=20_000)
+    trainer.export(tmp_path / "m.onnx")
+    versions = []
+    for day in range(2):
+        trainer.save(tmp_path / f"{day}")
+        versions.append(trainer.predict(inputs))
+        trainer.step(inputs, target)
+    replica = oo.Replica(tmp_path / "m.onnx")
+    with ThreadPoolExecutor(3) as pool:
+        answers = [pool.submit(replica.run, None, inputs) for _ in range(300)]
+        for turn in range(40):
+            replica.apply(tmp_path / f"{turn % 2}")
+    for answer in answers:
+        assert any(np.allclose(answer.result()[0], own, 1e-4, 1e-4) for own in versions)
