@@ -5,6 +5,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 PYTHON="${PYTHON:-python3}"
 export PIP_DISABLE_PIP_VERSION_CHECK=1 ORT_DISABLE_TELEMETRY=1
+unset PYTHONDONTWRITEBYTECODE # Else every process would compile all that it imports again.
 
 # environment NAME EXTRAS [PIP ARGUMENTS...]: .venv/NAME, with the current code installed.
 environment() {
@@ -28,7 +29,7 @@ on_linux_x86() { [ "$(uname -sm)" = "Linux x86_64" ]; }
 
 # The newest ONNX Runtime, with the peers that tests and benchmarks compare against.
 newest_environment() {
-    environment newest cpu,examples -r requirements/test.txt -r requirements/newest.txt
+    environment newest cpu,examples,ray -r requirements/test.txt -r requirements/newest.txt
     if on_linux_x86; then
         # It would otherwise bring a PyTorch of its own choosing.
         .venv/newest/bin/pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0

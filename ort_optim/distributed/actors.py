@@ -1,0 +1,121 @@
+"""Ray actors, and orders that travel with the next call to one, since each call costs time."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+import numpy as np
+import ray
+from ray.exceptions import RayError, RayTaskError
+
+Order: TypeAlias = tuple[Any, ...]  # A method's name, and its arguments.
+
+_MOST_WAITING_BYTES = 1 << 23
+
+
+def join_or_start() -> Mapping[str, float]:
+    """Returns the cluster's resources."""
+    if not ray.is_initialized():
+        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+        ray.init(include_dashboard=False)
+    return ray.cluster_resources()
+
+
+class Actor:
+    """One that has failed to carry out an order is of no further use."""
+
+    _done, _failure = 0, ""
+
+    def call(self, first: int, orders: Sequence[Order], method: str, *arguments: Any) -> Any:
+        """Orders are numbered from `first`, so one that is sent twice is carried out once."""
+        for number, (name, *given) in enumerate(orders, first):
+            if number >= self._done and not self._failure:
+                self._done = number + 1
+                try:
+                    getattr(self, name)(*given)
+                except Exception as error:
+                    self._failure = f"{type(error).__name__}: {error}"
+        if self._failure and method != "failure":
+            raise RuntimeError(self._failure)
+        return getattr(self, method)(*arguments)
+
+    def failure(self) -> str:
+        return self._failure
+
+
+class Link:
+    """The driver's end of an actor, which Ray runs calls on in the order of their sending."""
+
+    def __init__(self, label: str, kind: type, options: Mapping[str, Any], *arguments: Any) -> None:
+        self.label, self._arguments = label, arguments
+        self._kind: Any = ray.remote(kind).options(**options)
+        self._start()
+
+    def _start(self) -> None:
+        self._actor: Any = self._kind.remote(*self._arguments)
+        self._outbox: tuple[int, list[Order]] = 0, []
+        self._bytes, self._flushed = 0, None
+
+    def replace(self) -> None:
+        self.stop()
+        self._start()
+
+    def stop(self) -> None:
+        if ray.is_initialized():
+            with suppress(RayError):
+                ray.kill(self._actor)
+
+    def order(self, *order: Any) -> None:
+        """It takes over any arrays."""
+        self._outbox[1].append(order)
+        self._bytes += sum(item.nbytes for item in order if isinstance(item, np.ndarray))
+        if self._bytes > _MOST_WAITING_BYTES:
+            if self._flushed is not None:  # Else a fast sender would fill the object store.
+                ray.wait([self._flushed], fetch_local=False)
+            self.flush()
+
+    def flush(self) -> None:
+        """Whether the orders were carried out shows at a later call."""
+        if self._outbox[1]:
+            self._flushed = self.call("failure")
+
+    def call(self, method: str, *arguments: Any, returns: int = 1) -> Any:
+        """Returns references. Orders would be lost with a failed reference in `arguments`."""
+        (first, orders), call = self._outbox, self._actor.call
+        call = call if returns == 1 else call.options(num_returns=returns)
+        references = call.remote(first, orders, method, *arguments)
+        self._outbox, self._bytes = (first + len(orders), []), 0
+        return references
+
+
+def results(references: Sequence[Any]) -> list[Any]:
+    """It waits for all of them even if one fails, so that nothing is still under way."""
+    try:
+        return ray.get(list(references))
+    except RayError:
+        for reference in references:
+            with suppress(RayError):
+                ray.get(reference)
+        raise
+
+
+def failures(links: Sequence[Link]) -> dict[Link, str]:
+    """Those that have died or failed, and how."""
+    found = {}
+    for link, reference in [(link, link.call("failure")) for link in links]:
+        try:
+            if failure := ray.get(reference):
+                found[link] = f"{link.label} failed ({failure})"
+        except RayError as error:
+            found[link] = f"{link.label} died ({type(error).__name__})"
+    return found
+
+
+def plain(error: BaseException) -> BaseException:
+    """What an actor raised, without Ray's wrapping."""
+    while isinstance(error, RayTaskError) and error.cause is not None:
+        error = error.cause
+    return error

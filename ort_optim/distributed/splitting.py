@@ -1,0 +1,85 @@
+"""Cut a batch into parts, one for each worker."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ort_optim.ir import edges
+from ort_optim.model.sites import Sites
+from ort_optim.trainer.plans import Batch
+
+
+class Piece(NamedTuple):
+    feeds: Mapping[str, Any]
+    samples: int
+
+
+class Splitter:
+    """It guesses which inputs have a row for each sample, so its pieces need a trial."""
+
+    def __init__(self, sites: Sites, workers: int) -> None:
+        self._workers, training = workers, sites.forward.training
+        # For an input that holds the offsets of bags, those that hold their entries.
+        self._bags: dict[str, set[str]] = {}
+        for bag in training.bags.values():
+            ends = [bag.indices, *filter(None, [bag.weights])]
+            read = {n for node in edges.prune(training.graph.node, ends) for n in edges.reads(node)}
+            for offsets in sites.chain(bag.offsets)[1].intersection(sites.data):
+                own = sites.chain(bag.indices)[1] | (read if bag.weights else set())
+                self._bags.setdefault(offsets, set()).update(own & set(sites.data) - {offsets})
+
+    def pieces(self, batch: Batch) -> tuple[list[Piece], Hashable]:
+        """Each has two samples or more. Also returns what tells this way of cutting from others."""
+        feeds: Mapping[str, Any] = batch.feeds
+        bags = {
+            offsets: [name for name in entries if name in feeds]
+            for offsets, entries in self._bags.items()
+            if offsets in feeds
+        }
+        ragged = {name for offsets, entries in bags.items() for name in (offsets, *entries)}
+        samples = self._samples(batch, ragged, bags)
+        if (count := min(self._workers, samples // 2)) < 2:
+            return [Piece(feeds, samples)], None
+        if not all(_are_offsets(feeds[n], samples, [feeds[e] for e in bags[n]]) for n in bags):
+            ragged, bags = set(), {}
+
+        declared = batch.plan.data.declared
+        cut = [
+            name
+            for name, array in feeds.items()
+            if name not in ragged
+            and array.shape[:1] == (samples,)
+            and not (name in declared and (declared[name][1] or [None])[0])
+        ]
+        pieces = []
+        for start, stop in pairwise(samples * i // count for i in range(count + 1)):
+            own = {**feeds, **{name: feeds[name][start:stop] for name in cut}}
+            for name, entries in bags.items():
+                offsets = feeds[name]
+                span = slice(offsets[start], offsets[stop] if stop < len(offsets) else None)
+                own[name] = offsets[start : stop + len(offsets) - samples] - offsets[start]
+                own |= {entry: feeds[entry][span] for entry in entries}
+            pieces.append(Piece(own, stop - start))
+        return pieces, (batch.plan.key, *cut, *bags)
+
+    @staticmethod
+    def _samples(batch: Batch, ragged: set[str], bags: Mapping[str, list[str]]) -> int:
+        """The entries of bags are no samples."""
+        if not bags or any(target is not None for target in batch.targets()):
+            return batch.samples()
+        sizes = [a.shape[0] for name, a in batch.feeds.items() if name not in ragged and a.shape]
+        return sizes[0] if sizes else batch.feeds[next(iter(bags))].size
+
+
+def _are_offsets(offsets: np.ndarray, bags: int, entries: list[np.ndarray]) -> bool:
+    """With or without the end of the last bag."""
+    return (
+        offsets.shape in ((bags,), (bags + 1,))
+        and offsets[0] == 0
+        and bool((offsets[1:] >= offsets[:-1]).all())
+        and all(array.ndim == 1 and len(array) >= offsets[-1] for array in entries)
+    )
