@@ -9,6 +9,7 @@ from typing import Any
 import building
 import cuda_steps
 import dense_steps
+import large_tables
 import limits
 import onnxruntime
 import sparse_steps
@@ -29,6 +30,9 @@ SUITES: dict[str, dict[str, Callable[[Any], None]]] = {
         "minilm": trainer_steps.minilm,
         "images": trainer_steps.images,
         "build": building.build,
+        "keys": large_tables.keys,
+        "files": large_tables.files,
+        "saves": large_tables.saves,
     },
     "cuda": {"dense": cuda_steps.dense, "rowwise": cuda_steps.rowwise},
 }

@@ -94,3 +94,9 @@ def test_the_program_of_a_page(page, weights, expected, tmp_path, monkeypatch):
     names = {"__name__": __name__}
     exec(program, names)
     np.testing.assert_allclose(eval(weights, names), expected, atol=1e-4)
+
+
+def test_a_replica_follows_the_replay(tmp_path):
+    output = run("replay.py", "--days", "150", cwd=tmp_path)
+    assert number_after("served RMSE", output) < number_after("the mean so far scores", output)
+    assert number_after("differs from the trainer by", output) < 1e-5

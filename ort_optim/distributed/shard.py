@@ -12,6 +12,7 @@ import numpy as np
 from ort_optim.checkpoint.files import Layout
 from ort_optim.checkpoint.saved import ANY_HEADER, opened
 from ort_optim.devices.buffers import Buffer
+from ort_optim.devices.cpu import core_count
 from ort_optim.distributed import pooling
 from ort_optim.distributed.actors import Actor
 from ort_optim.distributed.pooling import Pieces, Size
@@ -26,7 +27,8 @@ class Shard(Actor):
     """Its rows are numbered from 0. A step is staged, and then applied or forgotten."""
 
     def __init__(self, number: int, count: int, kernels: str, threads: int) -> None:
-        self.number, self._count, self._kernels, self._threads = number, count, kernels, threads
+        self.number, self._count, self._kernels = number, count, kernels
+        self._threads = min(threads, core_count())
         self.clear()
 
     def clear(self) -> None:

@@ -46,7 +46,8 @@ class Shards:
 
     def split(self, rows: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
         """For each shard, the places in `rows` of its own, and its numbers for them."""
-        numbers, owners = np.divmod(rows, len(self.links))
+        numbers = rows // len(self.links)  # Several times as fast as `divmod` or `%`.
+        owners = rows - numbers * len(self.links)
         places = (np.flatnonzero(owners == shard) for shard in range(len(self.links)))
         return [(own, numbers[own]) for own in places]
 

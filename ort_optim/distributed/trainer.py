@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, ClassVar
 
@@ -83,8 +82,6 @@ class RayTrainer(Trainer):
             "shard": {**_PLACING, **(shard_options or {})},
         }
         self._links: list[Link] = []
-        self._stop = weakref.finalize(self, _stop, self._links)
-        self._stop.atexit = False
         try:
             super().__init__(model, rules, kernels=kernels, threads=threads, **options)
             self._recovery.hold()
@@ -186,7 +183,6 @@ class RayTrainer(Trainer):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-
-def _stop(links: Sequence[Link]) -> None:
-    for link in links:
-        link.stop()
+    def _stop(self) -> None:
+        for link in self._links:
+            link.stop()

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 
 from ort_optim.devices.buffers import Buffer
+from ort_optim.devices.cpu import core_count
 from ort_optim.distributed.actors import Actor
 from ort_optim.kernels.rows import add_rows
 from ort_optim.runtime.gradients import SparseGrad
@@ -59,7 +60,8 @@ class Worker(Actor):
         """Returns the operators that it has kernels for."""
         name, kernels, threads = self._choices
         device = open_device(name)
-        self._sessions = Sessions(device, choose_library(kernels, device, ()), threads)
+        library = choose_library(kernels, device, ())
+        self._sessions = Sessions(device, library, min(threads, core_count()))
         self._rooms = Rooms(device)
         return frozenset(self._sessions.fused)
 

@@ -160,7 +160,7 @@ class Program:
                     for name in names:
                         self._binding.bind_output(name, "cpu")
                     self.run()
-                    outputs: list[np.ndarray] = self._binding.copy_outputs_to_cpu()
+                    outputs = [value.numpy() for value in self._binding.get_outputs()]
                     self._binding.clear_binding_outputs()
                     return outputs
             finally:

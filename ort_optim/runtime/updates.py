@@ -73,7 +73,8 @@ def checked_rows(store: Store, name: str, gradient: IndexedGradient) -> np.ndarr
     """Its indices on the host, with -1 for padding."""
     given, size = gradient.arrays["indices"], store.shapes[name][0]
     rows = given if isinstance(given, np.ndarray) else given.read()
-    padded = rows == gradient.param.padding_idx
+    padding = gradient.param.padding_idx
+    padded = np.zeros(rows.shape, bool) if padding is None else rows == padding
     if (((rows < 0) | (rows >= size)) & ~padded).any():
         raise faults.gradient_fault(Cause.INDEX, name, size, gradient)
     return np.where(padded, -1, rows)

@@ -36,7 +36,7 @@ class Column:
 
     def write(self, places: np.ndarray, values: np.ndarray | int, journal: Journal) -> None:
         """Within the room."""
-        old = self.room[places]
+        old = self.room.take(places)
         journal.do(lambda: self.room.put(places, values), lambda: self.room.put(places, old))
 
 

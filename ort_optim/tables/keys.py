@@ -91,10 +91,10 @@ class KeyMap:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Give rows to a training batch's ids. Returns each one's row, and the evicted rows."""
         rows, evicted = self.find(ids), np.empty(0, np.int64)
+        missing = np.flatnonzero(rows < 0)
         if self.capacity is not None:
             self._refuse_too_many(ids, self.capacity)
-            self._recency.use(rows[rows >= 0], step, journal)
-        missing = np.flatnonzero(rows < 0)
+            self._recency.use(rows[rows >= 0] if len(missing) else rows, step, journal)
         if self.ignored is not None and ids.dtype != raw.STRINGS:
             missing = missing[ids[missing] != self.ignored]
         if not len(missing):
@@ -117,6 +117,7 @@ class KeyMap:
         if wanted:
             self.known.assign(places, new[ready], journal)
         if wanted and self.capacity is not None:
+            self._recency.used.reserve(self.known.count)
             self._recency.use(places, step, journal)
         rows[missing] = given[which]
         return rows, evicted
@@ -124,7 +125,8 @@ class KeyMap:
     def _refuse_too_many(self, ids: np.ndarray, capacity: int) -> None:
         if len(ids) > capacity:
             found = distinct(ids)[0]
-            if (count := len(found) - int((found == self.ignored).sum())) > capacity:
+            count = len(found) - (self.ignored is not None and self.ignored in found)
+            if count > capacity:
                 raise ValueError(
                     f"the batch has {count} distinct ids for {self.name!r}, whose capacity is "
                     f"{capacity}; the step was not applied"

@@ -26,9 +26,7 @@ class Recency:
         """The micro-batches of a step are all of one time."""
         if self.clock[1] != step:
             journal.set(self, "clock", (self.clock[0] + 1, step))
-        self.used.reserve(int(rows.max(initial=-1)) + 1)
-        if len(rows := rows[self.used.room[rows] != self.clock[0]]):
-            self.used.write(rows, self.clock[0], journal)
+        self.used.write(rows, self.clock[0], journal)
 
     def oldest(self, count: int, size: int, kept: int | None, journal: Journal) -> np.ndarray:
         """Of `size` rows, the lowest first in a tie; fewer, if the rest are in use or `kept`."""
@@ -36,7 +34,7 @@ class Recency:
         found = self._still_waiting(line, latest, count)
         if len(found) < count:
             line, latest = self._lined_up(max(count + 1, size // _SHARE), size)
-            line = line[line != kept]
+            line = line if kept is None else line[line != kept]
             found = np.arange(min(count, len(line)))
         journal.set(self, "_line", (line[found.max(initial=-1) + 1 :], latest))
         return line[found]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import TypeAlias
 
 import numpy as np
@@ -30,10 +31,12 @@ def compacted(
     No row, or -1, stays -1, and the padding row becomes `PADDING`.
     """
     rows, places = distinct(parts[0] if len(parts) == 1 else np.concatenate(parts))
-    real = (rows >= 0) & (rows != padding)
+    real = rows >= 0 if padding is None else (rows >= 0) & (rows != padding)
     if not real.all():
         places = np.where(real, np.cumsum(real) - 1, np.where(rows < 0, -1, PADDING))[places]
-    return rows[real], np.split(places, np.cumsum([len(part) for part in parts[:-1]], dtype=int))
+        rows = rows[real]
+    ends = pairwise(accumulate(map(len, parts), initial=0))
+    return rows, [places[start:stop] for start, stop in ends]
 
 
 def with_padding(rows: np.ndarray, padding: int | None) -> np.ndarray:

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import pytest
 from safetensors.numpy import load_file
+from table_models import everything, recommender
 
 import ort_optim as oo
 from ort_optim.checkpoint.format import Reader
@@ -265,3 +266,29 @@ def test_running_out_of_memory(kernels, expected, tmp_path):
     result = subprocess.run(command, capture_output=True, text=True)
     (tmp_path / "run").unlink()
     assert result.stdout.split() == expected.split(), result.stderr
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_raw_ids_stand_or_fall_with_their_step(device, stand_in):
+    def make():
+        keys = {"items": oo.Keys(capacity=10, min_count=2)}
+        return oo.Trainer(recommender(), oo.Adagrad(), keys=keys, device=device)
+
+    def batch(step):
+        return {"user": [0] * 5, "item": 2 * step + np.array([0, 0, 1, -1, -4])}, np.ones(5)
+
+    ours, spared = make(), make()
+    for step in range(4):  # The next step grows the table, and evicts.
+        assert ours.step(*batch(step)) == spared.step(*batch(step))
+    for moment in itertools.count(0, 3):
+        finished = False
+        with contextlib.suppress(SystemExit), at_each_line(raising_at(moment, SystemExit)):
+            ours.step(*batch(ours.step_count))
+            finished = True
+        ours.ids("items")
+        if spared.step_count < ours.step_count:
+            spared.step(*batch(spared.step_count))
+        assert everything(ours, "items") == everything(spared, "items")
+        if finished:
+            break
+    assert moment > 200

@@ -5,6 +5,8 @@ import sys
 
 import numpy as np
 import pytest
+from cases import RULES, assert_matches, gradient, normal, snapshot
+from reference import Reference
 
 import ort_optim as oo
 
@@ -56,3 +58,45 @@ print(peak() - before)
 def test_no_table_is_copied(kernels):
     mebibytes = subprocess.check_output([sys.executable, "-c", PEAK_GROWTH, kernels])
     assert int(mebibytes) < 64  # The smallest table is 244.
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_reset_and_added_rows_start_as_a_new_tables_would(rule, backend):
+    random, rule = np.random.default_rng(0), RULES[rule]
+    start, new = normal(random, 6, 4), normal(random, 40, 4)
+    optimizer, expected = oo.Optimizer({"t": start.copy()}, rule, **backend), Reference(start, rule)
+    for size in (6, 7, 40):
+        optimizer.reset_rows("t", [1, 4], new[[1, 4]])
+        table = optimizer.grow("t", size, new[len(expected.w) : size])
+        assert table.shape == (size, 4)
+        kept, fresh = (
+            [r for r in range(len(expected.w)) if r not in (1, 4)],
+            Reference(new[:size], rule),
+        )
+        fresh.w[kept], fresh.t = expected.w[kept], expected.t
+        for slot, values in expected.state.items():
+            fresh.state[slot][kept] = values[kept]
+        expected = fresh
+        for _ in range(3):
+            optimizer.step({"t": (grad := gradient(random, "sparse", (size, 4)))})
+            expected.step(grad)
+        assert_matches(optimizer, "t", expected, 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda o: o.reset_rows("t", [0, 3]), IndexError, "row 3 is out of range"),
+        (lambda o: o.reset_rows("t", [0], [np.nan, 0]), ValueError, "not all finite"),
+        (lambda o: o.reset_rows("u", [0]), ValueError, "no parameter 'u'"),
+        (lambda o: o.grow("t", 2), ValueError, "rows must be at least 3"),
+        (lambda o: o.grow("t", 5, np.ones((3, 2))), ValueError, "must have shape"),
+    ],
+)
+def test_a_refused_reset_or_growth_changes_nothing(call, error, message):
+    optimizer = oo.Optimizer({"t": np.ones((3, 2), np.float32)}, oo.Adagrad())
+    optimizer.step({"t": np.ones((3, 2))})
+    before = snapshot(optimizer)
+    with pytest.raises(error, match=message):
+        call(optimizer)
+    assert snapshot(optimizer) == before
