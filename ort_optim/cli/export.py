@@ -13,6 +13,7 @@ from ort_optim.autodiff import LOSSES
 from ort_optim.cli.settings import GRADIENT_OPTIONS, STEP_KEYS
 from ort_optim.cli.syntax import parse_options
 from ort_optim.cli.targets import TARGETS, Request
+from ort_optim.model.adapters import LoRA
 from ort_optim.rules import RULES
 
 _EXAMPLES = """\
@@ -37,7 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument
     add("sources", nargs="*", metavar="SOURCE", help="an ONNX model, or parameters as NAME:SHAPE")
-    add("-o", "--output", required=True, type=Path, metavar="PATH", help="a folder for on-device")
+    add("-o", "--output", required=True, type=Path, metavar="PATH", help="a file, or a folder")
     add("--target", choices=TARGETS, default="optimizer", help="default: %(default)s")
     add("--config", type=Path, metavar="FILE", help="settings as JSON; a flag replaces its key")
 
@@ -55,16 +56,20 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--loss-scale", action="store_const", const=True, help="add a loss_scale input")
     add("--nonfinite", metavar="MODE", help="on NaN or inf: raise (the default), skip or allow")
 
-    add = parser.add_argument_group("on-device and train-step").add_argument
+    add = parser.add_argument_group("bundle, on-device and train-step").add_argument
     add("--loss", help=f"{', '.join(LOSSES)}, or a scalar output of the model")
     add("--prediction", metavar="NAME", help="the output of the model that the loss is taken of")
     add("--class-axis", type=int, metavar="AXIS", help="where cross_entropy finds the classes")
 
-    add = parser.add_argument_group("train-step").add_argument
+    add = parser.add_argument_group("bundle and train-step").add_argument
     for name, text in _SELECTIONS.items():
         add(f"--{name.replace('_', '-')}", action="append", metavar="PATTERN", help=text)
     add("--batch-norm", metavar="MODE", help="train or frozen; by default, as each node says")
-    add("--negative-ids", metavar="MODE", help="wrap (the default), warn or raise")
+    add("--negative-ids", metavar="MODE", help="wrap, warn or raise")
+
+    add = parser.add_argument_group("bundle").add_argument
+    add("--accumulate", type=int, metavar="N", help="how many batches make one update")
+    add("--lora", metavar="PATTERN[,rank=R][,alpha=A]", help="train adapters of these weights")
 
 
 def _rules_help() -> str:
@@ -76,7 +81,13 @@ def _rules_help() -> str:
 
 
 def _run(args: argparse.Namespace) -> int:
-    choices = {name: getattr(args, name) for name in (*_SELECTIONS, "batch_norm", "negative_ids")}
+    names = (*_SELECTIONS, "batch_norm", "negative_ids", "accumulate")
+    choices = {name: getattr(args, name) for name in names}
+    if args.lora is not None:
+        pattern, options = parse_options(args.lora)
+        if unknown := options.keys() - {"rank", "alpha"}:
+            raise ValueError(f"--lora has no option {unknown.pop()!r}; it has rank and alpha")
+        choices["lora"] = LoRA(targets=[pattern], **options)
     request = Request(
         target=args.target,
         sources=args.sources,
@@ -88,8 +99,10 @@ def _run(args: argparse.Namespace) -> int:
         class_axis=args.class_axis,
         choices={name: value for name, value in choices.items() if value is not None},
     )
-    if args.target != "train-step":
+    if args.target not in ("bundle", "train-step"):
         request.refuse(**request.choices)
+    elif args.target != "bundle":
+        request.refuse(accumulate=args.accumulate is not None, lora=args.lora)
     for path in TARGETS[args.target](request):
         print(f"wrote {path}")
     return 0

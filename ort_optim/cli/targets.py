@@ -21,6 +21,7 @@ from ort_optim.model.roles import Choices
 from ort_optim.model.storage import open_outline
 from ort_optim.schedules import schedule_from_config
 from ort_optim.trainer.step_graph import export_train_step
+from ort_optim.trainer.trainer import Trainer
 from ort_optim.training import generate_artifacts
 
 _ARTIFACTS = ("training_model.onnx", "eval_model.onnx", "optimizer_model.onnx", "checkpoint")
@@ -156,6 +157,25 @@ def _train_step(request: Request) -> list[Path]:
     return files
 
 
+def _bundle(request: Request) -> list[Path]:
+    settings = request.settings()
+    step = asdict(settings.step)
+    request.refuse(**settings.gradients, loss_scale=step.pop("loss_scale"))
+    model, loss = _model_and_loss(request, sorted(request.output.glob("*")))
+    trainer = Trainer(
+        model,
+        settings.rules,
+        loss=loss,
+        frozen=settings.frozen,
+        output=request.prediction,
+        class_axis=-1 if request.class_axis is None else request.class_axis,
+        **request.choices,
+        **step,
+    )
+    trainer.bundle(request.output)
+    return [request.output]
+
+
 def _model_and_loss(request: Request, files: Sequence[Path]) -> tuple[Path, str]:
     """Check a request to train a model, which will write `files`."""
     if not (outputs := [value.name for value in request.outline.graph.output]):
@@ -183,4 +203,5 @@ TARGETS: dict[str, Callable[[Request], list[Path]]] = {
     "schedule": _schedule,
     "on-device": _on_device,
     "train-step": _train_step,
+    "bundle": _bundle,
 }

@@ -83,7 +83,7 @@ def save(
         external_data = size > storage.PROTOBUF_LIMIT
     if not external_data:
         with replacing(path) as [file]:
-            _write_model(file, skeleton, tensors)
+            write_model(file, skeleton, tensors)
         return
 
     model, data_path = onnx.ModelProto(), path.with_name(f"{path.name}.data")
@@ -93,10 +93,10 @@ def save(
         for name, values in tensors.items():
             if name not in inside:
                 model.graph.initializer.append(_append(data, data_path.name, name, values))
-        _write_model(file, model, inside)
+        write_model(file, model, inside)
 
 
-def _write_model(file: BinaryIO, model: onnx.ModelProto, tensors: Mapping[str, Values]) -> None:
+def write_model(file: BinaryIO, model: onnx.ModelProto, tensors: Mapping[str, Values]) -> None:
     """Protobuf would copy the weights twice to serialize them, so their fields are framed here."""
     graph = model.graph.SerializeToString()
     heads = []

@@ -13,7 +13,7 @@ import onnx
 from onnx import helper
 
 from ort_optim.arguments import FLOAT32_MAX, integer, number
-from ort_optim.ir.recorder import Recorder, make_model, value_info
+from ort_optim.ir.recorder import Recorder, Tensor, make_model, value_info
 from ort_optim.notices import warn
 from ort_optim.schedules.arithmetic import Number, at_least, at_most
 
@@ -56,20 +56,20 @@ class Schedule(ABC):
         gives `self(step - 1)`. The outputs are float32 scalars, computed in float64.
         """
         recorder = Recorder()
-        step = recorder.tensor("step", np.int64)
-        p = self._position(at_least((step - 1).cast(np.float64), 0.0))
-        outputs = []
-        for name, curve in {"learning_rate": self._rate(p), "momentum": self._momentum(p)}.items():
-            if curve is not None:
-                output = recorder.tensor(name, np.float32)
-                recorder.node(
-                    "Cast", [at_most(curve, FLOAT32_MAX)], [output], to=onnx.TensorProto.FLOAT
-                )
-                outputs.append(value_info(output, []))
+        step, outputs = recorder.tensor("step", np.int64), []
+        for name, curve in self.record(step).items():
+            recorder.node("Identity", [curve], [output := recorder.tensor(name, np.float32)])
+            outputs.append(value_info(output, []))
         inputs = [value_info(step, [])]
         model = make_model(helper.make_graph(recorder.nodes, type(self).__name__, inputs, outputs))
         helper.set_model_props(model, {METADATA_KEY: json.dumps(self.to_config())})
         return model
+
+    def record(self, step: Tensor) -> dict[str, Tensor]:
+        """The outputs of `to_onnx`, in the graph of `step`."""
+        p = self._position(at_least((step - 1).cast(np.float64), 0.0))
+        curves = {"learning_rate": self._rate(p), "momentum": self._momentum(p)}
+        return {n: at_most(x, FLOAT32_MAX).cast("f") for n, x in curves.items() if x is not None}
 
     @abstractmethod
     def _rate(self, p: Number) -> Number:

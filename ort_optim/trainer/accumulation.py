@@ -18,6 +18,7 @@ from ort_optim.runtime.pending import NOTHING_PENDING, Pending, Share
 from ort_optim.runtime.store import Store
 from ort_optim.trainer.passes import Outcome
 
+SEED_STRIDE = 0x9E3779B9  # Between the seeds of a step's micro-batches.
 _LARGEST = math.sqrt(FLOAT32_MAX)
 
 
@@ -29,7 +30,7 @@ class Accumulation:
 
     def seed(self) -> int:
         """For the next micro-batch's dropout. The first has the seed of a whole step."""
-        return (self._store.seed + self._store.pending().batches * 0x9E3779B9) % 2**32
+        return (self._store.seed + self._store.pending().batches * SEED_STRIDE) % 2**32
 
     def add(self, outcome: Outcome | None, limit: int) -> None:
         """One more micro-batch, which is empty if None, and the step if that makes `limit`."""

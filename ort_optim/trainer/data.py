@@ -46,7 +46,7 @@ class DataInputs:
             self.rows = {site.rows for site in own}
             self.only_for_rows = {name for site in own for name in sites.needs(site)} - read
             needed = [v for v in sites.forward.inputs if v.name in read | self.only_for_rows]
-        self.declared = {value.name: (_dtype(value), _sizes(value)) for value in needed}
+        self.declared = {value.name: declaration(value) for value in needed}
 
     def conform(self, inputs: Mapping[str, Any]) -> dict[str, Array]:
         in_table, arrays = isinstance(inputs, Columns), {}
@@ -114,6 +114,11 @@ def report(checks: Sequence[Check], faults: Sequence[Any], notify: Callable[[str
             raise check.kind(check.message)
         if fault:
             notify(check.message)
+
+
+def declaration(value: onnx.ValueInfoProto) -> tuple[np.dtype, list[int | None] | None]:
+    """An input's type, and its sizes as far as they are fixed."""
+    return _dtype(value), _sizes(value)
 
 
 def _dtype(value: onnx.ValueInfoProto) -> np.dtype:

@@ -123,7 +123,7 @@ class Loop:
         at = self._at
         for item in islice(source, at.batch, None):
             skipped = self.store.skipped_steps
-            loss, batch = self.step(*_arguments(item))
+            loss, batch = self.step(*unpacked(item))
             at.batch += 1
             if self.store.skipped_steps == skipped:
                 samples = batch.samples()
@@ -141,7 +141,7 @@ class Loop:
         """The loss is that of one batch with all the samples."""
         totals, counts = defaultdict[str, float](float), defaultdict[str, float](float)
         for item in source:
-            outcome, batch = self.evaluate(*_arguments(item))
+            outcome, batch = self.evaluate(*unpacked(item))
             if outcome is not None:
                 self.metrics.add(outcome, batch)
                 for term, part in outcome.terms.items():
@@ -195,7 +195,7 @@ def _of_epoch(source: Batches, epoch: int) -> Iterable[Any]:
     return batches if as_mapping(batches) is None else [batches]
 
 
-def _arguments(item: Any) -> tuple[Any, Any, Any]:
+def unpacked(item: Any) -> tuple[Any, Any, Any]:
     if as_mapping(item) is not None:
         return item, None, None
     if not isinstance(item, tuple | list) or not 0 < len(item) <= 3:

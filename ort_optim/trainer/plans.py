@@ -52,7 +52,10 @@ class Batch(NamedTuple):
 
 
 class Plans:
-    """`trained` holds the weights that get a gradient, and `latest` the last plan, if any."""
+    """`trained` holds the weights that get a gradient, and `latest` the last plan, if any.
+
+    `usual` is the plan for labels of the usual form, unless ranks decide it.
+    """
 
     def __init__(self, objective: Objective, feeding: Feeding) -> None:
         self._objective, self._feeding, self._warn = objective, feeding, FirstOnly()
@@ -62,9 +65,9 @@ class Plans:
         self._usual = (USUAL,) * len(objective.criteria)
         self._plans: dict[Hashable, Plan] = {}
         self._unranked: list[str] = []
-        self._fixed = self.latest = None
+        self.usual = self.latest = None
         try:
-            self._fixed = self.latest = self._plan(None, replace(objective, ranks={}))
+            self.usual = self.latest = self._plan(None, replace(objective, ranks={}))
         except UnknownRankError:
             self.trained = self._wait_for_a_batch()
         else:
@@ -89,7 +92,7 @@ class Plans:
 
     def batch(self, inputs: Any, target: Any, sample_weight: Any, probe: Probe) -> Batch:
         named = checked_batch(inputs, self.inputs, named_columns(target, sample_weight))
-        plan = self._fixed or self._for_ranks(named, probe)
+        plan = self.usual or self._for_ranks(named, probe)
         feeds, criteria = plan.data.conform(named), plan.objective.criteria
         labels = BatchLabels(criteria, plan.objective.outline, named, target, sample_weight)
         if labels.forms != self._usual:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -32,6 +32,7 @@ from ort_optim.tables.keys import Keys
 from ort_optim.tables.outside import Outside
 from ort_optim.tables.placement import Placement, Wishes
 from ort_optim.trainer import exporting, fitting, predictions, summary
+from ort_optim.trainer.bundle import folder as bundling
 from ort_optim.trainer.data import Feeding, checked_batch, explaining
 from ort_optim.trainer.engine import Engine
 from ort_optim.trainer.metrics import Metrics
@@ -347,3 +348,30 @@ class Trainer(Controls):
         """
         with self._store.lock, self._store.reading():
             exporting.export(self._engine, path, outputs, slow)
+
+    def bundle(
+        self, folder: FilePath, *, outputs: Sequence[str] | None = None, example: Any = None
+    ) -> None:
+        """Write all that the JavaScript and C++ hosts need to go on from here.
+
+        outputs: those that a host can predict, and that its exported model has.
+        example: a batch, as for `fit`, if hosts are to give sample weights or soft labels.
+        """
+        placement = self._engine.outside.placement
+        if placement and placement.keys:
+            raise ValueError(
+                f"a bundle cannot carry the raw ids of {listed(placement.keys)}; leave out keys=, "
+                "and give the host row numbers"
+            )
+        with self._store.lock, self._store.reading(), explaining(self._tables):
+            plan = self._plans.usual
+            if example is not None:
+                plan = self._plans.batch(*fitting.unpacked(example), self._predictions.ranks).plan
+            if plan is None:
+                raise ValueError("only a batch tells the ranks in this model; pass example=")
+            whole = placement.sites.forward if placement else self._forward
+            request = bundling.Request(
+                self._store, replace(plan.objective, forward=whole), self._accumulate,
+                self._prediction, outputs, self._tables,
+            )  # fmt: skip
+            bundling.write(folder, request)

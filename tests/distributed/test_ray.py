@@ -329,23 +329,21 @@ def test_batch_norm_takes_the_statistics_of_each_part():
 
 
 def test_the_driver_never_holds_a_table(cluster, tmp_path):
-    onnx.save(recommender(items=1_000_000, width=64), tmp_path / "m.onnx")
+    onnx.save(recommender(items=600_000, width=64), tmp_path / "m.onnx")
     program = f"""
 import tracemalloc, ray, ort_optim as oo
 from ort_optim.distributed import RayTrainer
 ray.init({cluster.address!r})
 tracemalloc.start()
 trainer = RayTrainer("m.onnx", oo.RowwiseAdagrad(), workers=1, shards=3)
-trainer.step({{"user": [1, 2], "item": [3, 999_999]}}, [1, 2])
+trainer.step({{"user": [1, 2], "item": [3, 599_999]}}, [1, 2])
 trainer.save("c"), trainer.load("c"), trainer.export("out.onnx")
 assert tracemalloc.get_traced_memory()[1] < 100e6
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
     expected = oo.Trainer(tmp_path / "m.onnx", oo.RowwiseAdagrad())
-    expected.step({"user": [1, 2], "item": [3, 999_999]}, [1, 2])
-    inputs = ratings(0, 1000, items=1_000_000)[0] | {
-        "item": np.linspace(3, 999_999, 1000, dtype=int)
-    }
+    expected.step({"user": [1, 2], "item": [3, 599_999]}, [1, 2])
+    inputs = ratings(0, 1000, items=600_000)[0] | {"item": np.linspace(3, 599_999, 1000, dtype=int)}
     actual = served(tmp_path / "out.onnx", inputs)
     np.testing.assert_allclose(actual, expected.predict(inputs), atol=1e-4)
 

@@ -114,7 +114,9 @@ ort::Domain* create_domain(const ort::Api& api) {
 }  // namespace
 }  // namespace ort_optim
 
-#ifdef _WIN32
+#if defined(ORT_OPTIM_LINKED_IN)
+#define ORT_OPTIM_EXPORT extern "C"
+#elif defined(_WIN32)
 #define ORT_OPTIM_EXPORT extern "C" __declspec(dllexport)
 #else
 #define ORT_OPTIM_EXPORT extern "C" __attribute__((visibility("default")))

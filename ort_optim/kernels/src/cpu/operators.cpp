@@ -1,4 +1,4 @@
-// The operators that only the CPU has. The runtime records them; no exported graph calls them.
+// The operators that only the CPU has. The runtime records them, and bundles store calls of them.
 
 #include "layers/convolution.h"
 #include "layers/lookups.h"

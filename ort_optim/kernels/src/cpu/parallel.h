@@ -8,6 +8,9 @@
 
 namespace ort_optim::cpu {
 
+// How many threads a session that this thread opens will have, unless its nodes say.
+inline thread_local int64_t usual_workers = 1;
+
 // Calls `body(piece, begin, end)` for [0, total) in pieces of `grain`.
 template <class Body>
 void in_pieces(const Queue& queue, int64_t total, int64_t grain, Body body) {

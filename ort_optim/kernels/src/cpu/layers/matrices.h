@@ -15,7 +15,7 @@ class MatrixProduct : public Operator {
   explicit MatrixProduct(const Attributes& attributes)
       : turn_a_(attributes.flag("transA", false)),
         turn_b_(attributes.flag("transB", false)),
-        workers_(attributes.integer("workers", 1, 1)) {}
+        workers_(attributes.integer("workers", usual_workers, 1)) {}
 
   void compute(Node& node) const override {
     const Tensor a = node.input("a"), b = node.input("b");

@@ -1,0 +1,117 @@
+// Run a bundle's graphs. Each reads and writes values by the keys that the manifest gives.
+
+import { Compaction } from "./tables.js";
+import { asFloats, bytesOf, viewed, widened } from "./values.js";
+
+/**
+ * @typedef {import("./values.js").Value} Value
+ * @typedef {(key: string) => Value | undefined} Values
+ * @typedef {{ values: Map<string, Value>, tables: Map<string, Compaction> }} Results
+ */
+
+export const FROZEN = "frozen.bin";
+
+export class Graphs {
+  /** @type {Map<string, any>} */
+  #sessions = new Map();
+  #ort;
+  #manifest;
+  #files;
+
+  /** @param {any} ort @param {any} manifest @param {Map<string, Uint8Array>} files */
+  constructor(ort, manifest, files) {
+    this.#ort = ort;
+    this.#manifest = manifest;
+    this.#files = files;
+  }
+
+  /**
+   * It changes no value. `sweeps` tells the tables of which a step needs every row.
+   * @param {any} graph @param {Values} given @param {(name: string) => boolean} [sweeps]
+   * @returns {Promise<Results>}
+   */
+  async run(graph, given, sweeps) {
+    const found = graph.ids ? (await this.run(graph.ids, given)).values : new Map();
+    /** @param {string} key */
+    const valueOf = (key) => {
+      const value = found.get(key) ?? given(key);
+      if (!value) throw new Error(`input '${key.replace(/^data\//, "")}' is missing`);
+      return value;
+    };
+    const tables = new Map();
+    for (const [name, { padding, rows }] of Object.entries(graph.tables)) {
+      const { shape } = given(`params/${name}`) ?? valueOf(`buffers/${name}`);
+      const table = new Compaction(name, shape[0], padding);
+      for (const [to, from] of Object.entries(rows)) found.set(to, table.numbered(valueOf(from)));
+      table.finish(sweeps?.(name) ?? false);
+      tables.set(name, table);
+    }
+    /** @type {Record<string, any>} */
+    const feeds = Object.create(null);
+    for (const [input, key] of Object.entries(graph.inputs)) {
+      if (key.startsWith("held/")) {
+        const rows = BigInt64Array.from(tables.get(key.slice("held/".length)).rows, BigInt);
+        found.set(key, { dtype: "int64", shape: [rows.length], data: rows });
+      }
+      const table = tables.get(this.#manifest.tensors[key]?.name);
+      const value = table ? table.gather(valueOf(key)) : valueOf(key);
+      feeds[input] = this.tensor(value.dtype === "bfloat16" ? widened(value) : value);
+    }
+
+    const session = await this.#session(graph);
+    const outputs = await session
+      .run(feeds, { logSeverityLevel: 4 })
+      .catch((/** @type {any} */ error) => {
+        throw this.#explained(error);
+      });
+    const values = new Map();
+    for (const [output, key] of Object.entries(graph.outputs)) {
+      const { type, dims, data } = outputs[output];
+      const value = viewed(type, [...dims], bytesOf(data));
+      values.set(key, asFloats(value, this.#manifest.tensors[key]?.dtype ?? type));
+    }
+    return { values, tables };
+  }
+
+  /** @param {Value} value */
+  tensor({ dtype, shape, data }) {
+    return new this.#ort.Tensor(dtype, data, shape);
+  }
+
+  /** Each holds its own copy of the frozen weights, so none opens before it is needed. @param {any} graph */
+  async #session({ file, frozen }) {
+    if (!this.#sessions.has(file)) {
+      const session = await this.#ort.InferenceSession.create(this.#files.get(file), {
+        executionProviders: ["wasm"],
+        logSeverityLevel: 4,
+        externalData: frozen ? [{ path: FROZEN, data: this.#files.get(FROZEN) }] : undefined,
+        // It moves a Pad's zeros into a pool's own padding, which a pool may leave out.
+        extra: { optimization: { disable_specified_optimizers: "Pad_Fusion" } },
+      });
+      this.#sessions.set(file, session);
+    }
+    return this.#sessions.get(file);
+  }
+
+  async release() {
+    const sessions = [...this.#sessions.values()];
+    this.#sessions.clear();
+    for (const session of sessions) await session.release();
+  }
+
+  /** @param {any} cause */
+  #explained(cause) {
+    const message = String(cause?.message);
+    if (/alloc|memory/i.test(message) || !message.includes("OrtRun")) return cause;
+    const node = / node\. Name:'(.*?)' Status Message: /s.exec(message)?.[1] ?? "";
+    const index = /(?:out of data bounds, idx=|invalid index found, index = )(-?\d+)/.exec(message);
+    const { lookups } = this.#manifest;
+    const where = Object.hasOwn(lookups, node) ? `'${lookups[node]}'` : `node '${node}'`;
+    if (index) return new RangeError(`index ${index[1]} is out of range for ${where}`, { cause });
+    // A graph holds its labels to their shape by a Reshape to -2.
+    const reason = /less than -1, got -2/.test(message)
+      ? "a target or a sample weight does not have the shape that the prediction needs"
+      : message.replace(/^.*?ERROR_MESSAGE: /s, "");
+    return new Error(`the batch does not fit the model: ${reason}`, { cause });
+  }
+}

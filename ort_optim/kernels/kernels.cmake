@@ -1,0 +1,33 @@
+# How the kernels are compiled, for the Python package and for the C++ host alike.
+
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+foreach(language CXX CUDA)
+  set(CMAKE_${language}_STANDARD 17)
+  set(CMAKE_${language}_STANDARD_REQUIRED ON)
+  set(CMAKE_${language}_VISIBILITY_PRESET hidden)
+endforeach()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-fno-math-errno;-ffp-contract=fast>")
+
+function(add_instruction_set target name)
+  add_library(maths_${name} OBJECT ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/src/cpu/maths.cpp)
+  target_compile_definitions(maths_${name} PRIVATE ORT_OPTIM_ISA=${name})
+  target_compile_options(maths_${name} PRIVATE ${ARGN})
+  target_sources(${target} PRIVATE $<TARGET_OBJECTS:maths_${name}>)
+endfunction()
+
+# All but library.cpp, which registers them.
+function(add_cpu_kernels target)
+  set(cpu ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/src/cpu)
+  target_sources(${target} PRIVATE ${cpu}/backend.cpp ${cpu}/operators.cpp)
+  find_package(Threads REQUIRED)
+  target_link_libraries(${target} PRIVATE Threads::Threads)
+  add_instruction_set(${target} baseline)
+  include(CheckCXXSymbolExists)
+  check_cxx_symbol_exists(__x86_64__ "" TARGETS_X86_64)
+  if(TARGETS_X86_64)
+    add_instruction_set(${target} avx2 -mavx2 -mfma -mf16c)
+    add_instruction_set(${target} avx512 -mavx512f -mavx2 -mfma -mf16c)
+    target_compile_definitions(${target} PRIVATE ORT_OPTIM_X86_VARIANTS)
+  endif()
+endfunction()

@@ -1,0 +1,124 @@
+"""The hosts, built and installed as a user would. `ORT_OPTIM_REQUIRE=1` forbids skipping them."""
+
+import os
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import onnxruntime
+import pytest
+from hosts.calls import through
+
+ROOT = Path(__file__).parents[2]
+
+
+def require(present, what):
+    if not present:
+        required = os.environ.get("ORT_OPTIM_REQUIRE") == "1"
+        (pytest.fail if required else pytest.skip)(f"needs {what}")
+    return present
+
+
+def run(*command, **options):
+    done = subprocess.run(command, capture_output=True, text=True, **options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.fixture(scope="session")
+def installed(tmp_path_factory):
+    """A folder with the packed package installed in it, and the programs that test it."""
+    require(shutil.which("npm"), "Node")
+    folder = tmp_path_factory.mktemp("app")
+    (folder / "package.json").write_text('{"type": "module"}')
+    packed = run("npm", "pack", "--silent", ROOT / "hosts/js", cwd=folder).strip()
+    run("npm", "install", "--prefer-offline", "--no-audit", f"./{packed}", cwd=folder)
+    shutil.copytree(ROOT / "hosts/js/test", folder, dirs_exist_ok=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    """The command that drives it, and its environment."""
+    require((ROOT / "hosts/js/node_modules").is_dir(), "`npm ci --prefix hosts/js`")
+    path = require(os.environ.get("CHROMIUM") or shutil.which("chromium"), "Chromium")
+    return ["node", ROOT / "hosts/js/test/chromium.js"], os.environ | {"CHROMIUM": path}
+
+
+def built(folder, library, *options):
+    headers = Path(os.environ.get("ORT_INCLUDE_DIR", ""))
+    require((headers / "onnxruntime_c_api.h").is_file(), "ORT's C headers in ORT_INCLUDE_DIR")
+    require(shutil.which("cmake"), "CMake")
+    (link := folder / "libonnxruntime.so.1").symlink_to(library)  # As the loader asks for it.
+    given = [f"-DORT_INCLUDE_DIR={headers}", f"-DORT_LIBRARY={link}", "-DORT_OPTIM_TESTS=ON"]
+    run("cmake", "-S", ROOT / "hosts/cpp", "-B", folder, *given, *options)
+    targets = ["replay"] if options else ["replay", "fuzz"]
+    run("cmake", "--build", folder, "--parallel", "2", "--target", *targets)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def cpp_build(tmp_path_factory):
+    libraries = list(Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*"))
+    require(libraries, "libonnxruntime.so in the onnxruntime wheel")
+    return built(tmp_path_factory.mktemp("cpp"), libraries[0])
+
+
+@pytest.fixture(scope="session")
+def node(installed):
+    return through("node", "in-node.js", cwd=installed)
+
+
+@pytest.fixture(scope="session")
+def browser(installed, chromium):
+    return through(*chromium[0], "calls", installed, env=chromium[1])
+
+
+@pytest.fixture(scope="session")
+def cpp(cpp_build):
+    # ONNX Runtime keeps some memory until the process ends.
+    (cpp_build / "leaks").write_text("leak:libonnxruntime.so\n")
+    leaks = {"LSAN_OPTIONS": f"suppressions={cpp_build / 'leaks'}:print_suppressions=0"}
+    return through(cpp_build / "replay", env=os.environ | leaks)
+
+
+@pytest.fixture(scope="session")
+def arm64(tmp_path_factory):
+    compiler = require(shutil.which("aarch64-linux-gnu-g++"), "g++-aarch64-linux-gnu")
+    require(shutil.which("qemu-aarch64"), "qemu-user")
+    openssl = require(os.environ.get("ARM64_OPENSSL"), "OpenSSL for arm64 in ARM64_OPENSSL")
+    folder = tmp_path_factory.mktemp("arm64")
+    run(
+        sys.executable, "-m", "pip", "download", "--no-deps", "--only-binary", ":all:",
+        "--platform", "manylinux_2_28_aarch64", f"onnxruntime=={onnxruntime.__version__}",
+        cwd=folder,
+    )  # fmt: skip
+    with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
+        name = next(name for name in wheel.namelist() if "/libonnxruntime.so." in name)
+        library = wheel.extract(name, folder)
+    built(
+        folder, library, "-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+        f"-DCMAKE_CXX_COMPILER={compiler}", f"-DOPENSSL_ROOT_DIR={openssl}",
+        "-DCMAKE_CXX_FLAGS_RELEASE=-O1",
+    )  # fmt: skip
+    return through("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", folder / "replay")
+
+
+def pytest_generate_tests(metafunc):
+    """Each host is built once, by the one process that runs its tests."""
+    if "host" in metafunc.fixturenames:
+        names = getattr(metafunc.function, "hosts", ("node", "cpp"))
+        groups = [pytest.mark.xdist_group("js" if n in ("node", "browser") else n) for n in names]
+        params = [
+            pytest.param(name, marks=group) for name, group in zip(names, groups, strict=True)
+        ]
+        metafunc.parametrize("host", params, indirect=True)
+
+
+@pytest.fixture
+def host(request, tmp_path):
+    """From a list of calls to their results."""
+    replay = request.getfixturevalue(request.param)
+    return lambda calls: replay(calls, tmp_path)
