@@ -17,20 +17,23 @@ def batch(length: int) -> tuple[dict[str, np.ndarray], np.ndarray]:
     return inputs, random.integers(0, CLASSES, 16)
 
 
-def ours(threads: int, length: int) -> Step:
+def trainer(threads: int) -> oo.Trainer:
     from huggingface_hub import hf_hub_download  # The oldest environment lacks it.
 
     backbone = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
     rules = {"*word_embeddings*": oo.RowwiseAdagrad(lr=1e-5), "*": oo.AdamW(lr=1e-6)}
-    trainer = oo.Trainer(
+    return oo.Trainer(
         oo.with_head(backbone, "last_hidden_state", CLASSES),
         rules,
         loss="cross_entropy",
         kernels="fused",
         threads=threads,
     )
-    inputs, labels = batch(length)
-    return lambda _: trainer.step(inputs, labels)
+
+
+def ours(threads: int, length: int) -> Step:
+    made, (inputs, labels) = trainer(threads), batch(length)
+    return lambda _: made.step(inputs, labels)
 
 
 def pytorch(threads: int, length: int, compiled: bool = False) -> Step:

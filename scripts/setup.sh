@@ -25,11 +25,15 @@ environment() {
     "$folder/bin/pip" install --quiet --no-deps --force-reinstall "${wheel[0]}"
 }
 
+javascript_packages() {
+    [ hosts/js/node_modules -nt hosts/js/package-lock.json ] || npm ci --silent --prefix hosts/js
+}
+
 on_linux_x86() { [ "$(uname -sm)" = "Linux x86_64" ]; }
 
 # The newest ONNX Runtime, with the peers that tests and benchmarks compare against.
 newest_environment() {
-    environment newest cpu,examples,ray -r requirements/test.txt -r requirements/newest.txt
+    environment newest cpu,examples,ray,flower -r requirements/test.txt -r requirements/newest.txt
     if on_linux_x86; then
         # It would otherwise bring a PyTorch of its own choosing.
         .venv/newest/bin/pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0

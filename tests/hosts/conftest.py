@@ -53,6 +53,8 @@ def built(folder, library, *options):
     require(shutil.which("cmake"), "CMake")
     (link := folder / "libonnxruntime.so.1").symlink_to(library)  # As the loader asks for it.
     given = [f"-DORT_INCLUDE_DIR={headers}", f"-DORT_LIBRARY={link}", "-DORT_OPTIM_TESTS=ON"]
+    if json_headers := os.environ.get("JSON_INCLUDE_DIR"):
+        given.append(f"-DJSON_INCLUDE_DIR={json_headers}")
     run("cmake", "-S", ROOT / "hosts/cpp", "-B", folder, *given, *options)
     targets = ["replay"] if options else ["replay", "fuzz"]
     run("cmake", "--build", folder, "--parallel", "2", "--target", *targets)
@@ -68,7 +70,7 @@ def cpp_build(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def node(installed):
-    return through("node", "in-node.js", cwd=installed)
+    return through("node", "--liftoff-only", "in-node.js", cwd=installed)  # It starts sooner.
 
 
 @pytest.fixture(scope="session")

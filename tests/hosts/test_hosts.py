@@ -310,7 +310,9 @@ def test_every_sixteen_bit_number_is_read_and_rounded_as_in_numpy(node, tmp_path
 def test_what_only_javascript_has(installed, tmp_path):
     oo.Trainer(recommender(), RULES, negative_ids="wrap").bundle(tmp_path)
     environment = os.environ | {"BUNDLE": str(tmp_path)}
-    subprocess.run(["node", "--test", "calls.test.js"], cwd=installed, env=environment, check=True)
+    subprocess.run(
+        ["node", "--liftoff-only", "calls.test.js"], cwd=installed, env=environment, check=True
+    )
 
 
 @pytest.mark.xdist_group("cpp")

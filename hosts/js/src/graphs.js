@@ -58,7 +58,7 @@ export class Graphs {
       feeds[input] = this.tensor(value.dtype === "bfloat16" ? widened(value) : value);
     }
 
-    const session = await this.#session(graph);
+    const session = await this.open(graph);
     const outputs = await session
       .run(feeds, { logSeverityLevel: 4 })
       .catch((/** @type {any} */ error) => {
@@ -79,7 +79,7 @@ export class Graphs {
   }
 
   /** Each holds its own copy of the frozen weights, so none opens before it is needed. @param {any} graph */
-  async #session({ file, frozen }) {
+  async open({ file, frozen }) {
     if (!this.#sessions.has(file)) {
       const session = await this.#ort.InferenceSession.create(this.#files.get(file), {
         executionProviders: ["wasm"],

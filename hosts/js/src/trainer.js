@@ -1,4 +1,4 @@
-// The calls of `index.d.ts`. Nothing changes until a call's last graph has run and been accepted.
+// The calls of `index.d.ts`. Nothing changes until a graph has accepted the step.
 
 import { batchValues, inputValues } from "./batches.js";
 import { readBundle } from "./bundle.js";
@@ -31,6 +31,7 @@ export class Trainer {
   #queue = Promise.resolve();
   #closed = false;
   #warned = false;
+  #damaged = false;
   #manifest;
   #graphs;
   #template;
@@ -182,7 +183,8 @@ export class Trainer {
     if (!ArrayBuffer.isView(bytes) && !(bytes instanceof ArrayBuffer)) {
       throw new TypeError("load takes the bytes of a checkpoint");
     }
-    return this.#inTurn(async () => this.#take(await readCheckpoint(bytesOf(bytes)), weightsOnly));
+    const work = async () => this.#take(await readCheckpoint(bytesOf(bytes)), weightsOnly);
+    return this.#inTurn(work, !weightsOnly);
   }
 
   async export({ slow = false } = {}) {
@@ -210,9 +212,12 @@ export class Trainer {
   }
 
   /** @template T @param {() => T | Promise<T>} work @returns {Promise<T>} */
-  #inTurn(work) {
+  #inTurn(work, mends = false) {
     if (this.#closed) throw new Error("this trainer has been closed");
-    const result = this.#queue.then(work);
+    const result = this.#queue.then(() => {
+      if (mends || !this.#damaged) return work();
+      throw new Error("the weights are partly written, since a step failed; load a checkpoint");
+    });
     this.#queue = result.then(
       () => {},
       () => {},
@@ -325,11 +330,20 @@ export class Trainer {
   /** @param {string} role @param {Map<string, Value>} given @param {Results} [lastBatch] */
   async #update(role, given, lastBatch) {
     const next = await this.#schedule(this.#progress.steps + 2);
+    const { then } = this.#manifest.graphs.web[role];
+    for (const graph of then) await this.#graphs.open(graph);
     const { loss, results } = await this.#attempt(role, given);
     Object.assign(this.#progress, { batches: 0, pending: new Map() });
     if (results) {
+      this.#damaged = true; // Nothing but a lack of memory can stop what follows.
+      for (const graph of then) {
+        this.#write(
+          await this.#graphs.run(graph, (key) => results.values.get(key) ?? this.#value(key)),
+        );
+      }
       if (lastBatch) this.#write(lastBatch);
       this.#write(results);
+      this.#damaged = false;
       this.#progress.steps++;
       this.#scheduled = next;
     }
@@ -364,6 +378,7 @@ export class Trainer {
     await this.#replace(tensors);
     this.#progress = progress || { ...this.#progress, batches: 0, pending: new Map() };
     this.#scheduled = scheduled;
+    this.#damaged = false;
     for (const [key, { name, dtype, initial }] of weightsOnly ? this.#declared() : []) {
       if (initial !== "weights") continue;
       this.#tensors.get(key)?.data.set(asFloats(this.#weights(name)[1], dtype).data);

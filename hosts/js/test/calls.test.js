@@ -26,7 +26,10 @@ test("every way to open a bundle and to give a batch has the same loss", async (
   const user = new Tensor("int64", BigInt64Array.of(0n, 1n), [2]);
   for (const source of [files, pathToFileURL(folder), url, `${url}/?v=2`]) {
     const trainer = await Trainer.open(source);
-    assert.equal(await trainer.evaluate({ user: [false, 1n], item: [2, -6] }, [[1], [2]]), expected);
+    assert.equal(
+      await trainer.evaluate({ user: [false, 1n], item: [2, -6] }, [[1], [2]]),
+      expected,
+    );
     assert.equal(await trainer.step({ user, item: Int32Array.of(2, 3) }, { y: target }), expected);
   }
 });

@@ -55,7 +55,12 @@ async function inExample() {
   const before = await shown();
   for (const [title, stars] of JSON.parse(calls)) {
     await page.fill("#search", title);
-    await page.locator("#found li").first().getByRole("button").nth(stars - 1).click();
+    await page
+      .locator("#found li")
+      .first()
+      .getByRole("button")
+      .nth(stars - 1)
+      .click();
     await shown();
   }
   const after = await shown();

@@ -59,7 +59,7 @@ def write(folder: FilePath, request: Request) -> None:
         for (name, fill), file in zip(bundle.files.items(), others, strict=True):
             fill(cast(BinaryIO, hashing := _Hashing(file)))
             manifest["files"][name] = {"size": file.tell(), "sha256": hashing.sum.hexdigest()}
-        rest = json.dumps(manifest, indent=1, allow_nan=False).encode()[1:] + b"\n"
+        rest = json.dumps(manifest, allow_nan=False).encode()[1:] + b"\n"
         first.write(b'{"sha256": "%s",%s' % (hashlib.sha256(rest).hexdigest().encode(), rest))
 
 
@@ -237,7 +237,9 @@ class _Bundle:
         self.files[name] = lambda file: file.write(data)
         entry = {field: value for field, value in vars(wired).items() if field != "model"}
         ids = wired.ids and self._described(f"{stem}-ids", wired.ids)
-        return entry | {"file": name, "ids": ids, "frozen": bool(wired.model.graph.initializer)}
+        then = [self._described(f"{stem}-then{i}", own) for i, own in enumerate(wired.then)]
+        frozen = bool(wired.model.graph.initializer)
+        return entry | {"file": name, "ids": ids, "then": then, "frozen": frozen}
 
     def _template(self) -> dict[str, Any]:
         """The inference model without the bytes of its weights, and where those belong."""

@@ -8,12 +8,16 @@ import numpy as np
 import onnx
 from onnx import helper
 
+from ort_optim.graph.contract import DOMAIN
 from ort_optim.ir import edges, nodes
-from ort_optim.ir.recorder import Recorder
+from ort_optim.ir.recorder import Recorder, make_model
+from ort_optim.model import writing
 from ort_optim.tables.placement import Placement
 from ort_optim.trainer.bundle.wiring import Draft, Wired
+from ort_optim.trainer.step_graph import match_opsets
 
 FROZEN = "frozen.bin"
+_SIXTEEN_BITS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
 
 def for_the_web(
@@ -21,8 +25,9 @@ def for_the_web(
 ) -> Wired:
     """`frozen` has the offset in `FROZEN` of each key that no step writes."""
     _find_rows(wired, placement, keys)
+    _defer_dense_updates(wired)
     outside = {keys[name] for name in placement.outside}
-    for own in filter(None, (wired, wired.ids)):
+    for own in filter(None, (wired, wired.ids, *wired.then)):
         _embed(own, {key: offset for key, offset in frozen.items() if key not in outside})
         _widen_edges(own)
     return wired
@@ -50,6 +55,45 @@ def _find_rows(wired: Wired, placement: Placement, keys: Mapping[str, str]) -> N
         if keys[name] in read:
             wired.tables[name] = {"padding": padding, "rows": rows}
     wired.ids = draft.finish(keys) if computed else None
+
+
+def _defer_dense_updates(wired: Wired) -> None:
+    """Each runs on its own, once the step stands, so the runtime never holds all the state.
+
+    Like parameters then share one small graph, which also opens far sooner than one for all.
+    """
+    graph, keys = wired.model.graph, wired.inputs | wired.outputs
+    functions = {function.name: function for function in wired.model.functions}
+    types = {v.name: v.type.tensor_type.elem_type for v in (*graph.input, *graph.output)}
+    for node in graph.node:
+        if node.domain != DOMAIN or nodes.attributes(node).get("sparse", 1):
+            continue
+        function, call = functions[node.op_type], nodes.copy(node)
+        for role, name in zip(function.input, node.input, strict=True):
+            if name not in keys:
+                keys[name] = wired.outputs[name] = f"handed/{name}"
+                types[name] = onnx.TensorProto.INT64 if role == "seed" else onnx.TensorProto.FLOAT
+                graph.output.append(helper.make_tensor_value_info(name, types[name], None))
+        call.input[:], call.output[:] = (
+            function.input,
+            [f"{i}.new" for i in range(len(node.output))],
+        )
+        call.name, sides = "update", [(call.input, node.input), (call.output, node.output)]
+        if not any(types[name] in _SIXTEEN_BITS for name in node.output):
+            next(item for item in call.attribute if item.name == "salt").i = 0
+        inputs, outputs = (dict(zip(*side, strict=True)) for side in sides)
+        given, made = (
+            [helper.make_tensor_value_info(own, types[name], None) for own, name in side.items()]
+            for side in (inputs, outputs)
+        )
+        model = make_model(helper.make_graph([call], "update", given, made), [function])
+        match_opsets(model, wired.model)
+        reads, writes = ({own: keys[n] for own, n in side.items()} for side in (inputs, outputs))
+        wired.then.append(Wired(model, reads, writes))
+        for name in node.output:
+            del wired.outputs[name]
+    if wired.then:
+        writing.keep_outputs(graph, list(wired.outputs), wired.inputs)
 
 
 def _embed(wired: Wired, frozen: Mapping[str, int]) -> None:

@@ -28,6 +28,7 @@ class Wired:
     notices: Sequence[str] = ()
     tables: dict[str, Any] = field(default_factory=dict)
     ids: Wired | None = None
+    then: list[Wired] = field(default_factory=list)
 
 
 class Draft:
