@@ -64,6 +64,7 @@ def javascript(folder: Path) -> None:
     print(
         f"  peak memory: {times['peak']:.0f} MiB, {times['peak'] / python:.2f}x Python's {python}"
     )
+    print(f"  the first step, which opens its sessions: {times['first']:.1f} s")
 
 
 class _Tensor(ctypes.Structure):

@@ -1,4 +1,4 @@
-"""The examples and the README's programs, run as a user runs them."""
+"""The examples, run as a user runs them."""
 
 import re
 import subprocess
@@ -72,28 +72,6 @@ def test_the_click_model_matches_pytorch(tmp_path):
 
 def test_the_digits_are_read(tmp_path):
     assert number_after("held-out accuracy", run("digits.py", cwd=tmp_path)) >= 0.97
-
-
-def test_the_readmes_first_program():
-    program = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-    names = {}
-    exec(program, names)
-    assert np.flatnonzero(names["table"].any(axis=1)).tolist() == [3, 7]
-
-
-@pytest.mark.parametrize(
-    ("page", "weights", "expected"),
-    [
-        ("rules.md", "opt.params['w']", [-1, 1, 0]),
-        ("autodiff.md", "prepare('trained.onnx').weights['weight']", [3]),
-    ],
-)
-def test_the_program_of_a_page(page, weights, expected, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    program = re.search(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)[1]
-    names = {"__name__": __name__}
-    exec(program, names)
-    np.testing.assert_allclose(eval(weights, names), expected, atol=1e-4)
 
 
 def test_a_replica_follows_the_replay(tmp_path):

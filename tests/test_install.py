@@ -41,7 +41,7 @@ def install(source, folder, **environment):
         cwd=folder,
         **environment,
     )
-    shutil.copytree(ROOT / "examples", folder / "examples", ignore=shutil.ignore_patterns("js"))
+    shutil.copytree(ROOT / "examples", folder / "examples")
     return lambda *arguments: python(*arguments, cwd=folder, PYTHONPATH=str(site))
 
 

@@ -81,11 +81,15 @@ const TASKS = {
   },
   async minilm() {
     const [trainer, own] = [await open("minilm"), batches("minilm")];
-    for (let call = 0; call < 3; call++) await trainer.step(...own[0]);
+    const start = performance.now();
+    await trainer.step(...own[0]);
+    const first = (performance.now() - start) / 1e3;
+    for (let call = 0; call < 2; call++) await trainer.step(...own[0]);
     const peak = process.resourceUsage().maxRSS / 1024;
     const forward = () => trainer.predict(own[0][0]);
     return {
       peak,
+      first,
       ...(await interleave({ step: [stepping(trainer, own), 2], forward: [forward, 2] }, 4)),
     };
   },

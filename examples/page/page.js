@@ -34,7 +34,7 @@ function showFound() {
   const words = byId("search").value.toLowerCase().split(/\s+/);
   const matches = (film) => words.every((word) => titles[film].toLowerCase().includes(word));
   const films = [...titles.keys()].filter((film) => !ratings.has(film) && matches(film));
-  byId("found").replaceChildren(...films.slice(0, 8).map((film) => row(film)));
+  byId("found").replaceChildren(...films.slice(0, 5).map((film) => row(film)));
 }
 
 function showLosses(losses) {

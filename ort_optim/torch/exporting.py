@@ -8,6 +8,7 @@ import logging
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 import onnx
@@ -18,15 +19,12 @@ from ort_optim.ir.recorder import Recorder
 from ort_optim.model import modes, notes
 
 try:
-    import onnxscript  # noqa: F401  PyTorch's exporter needs it.
     import torch
     from torch.nn.attention import SDPBackend, sdpa_kernel
     from torch.utils._pytree import tree_map
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        f"ort_optim.torch needs PyTorch and ONNX Script, and {error.name} is missing: "
-        "pip install torch onnxscript",
-        name=error.name,
+        "ort_optim.torch needs PyTorch: pip install torch", name=error.name
     ) from None
 
 
@@ -47,6 +45,10 @@ def export(
         kwargs: Further example inputs, by name.
         options: Those of `torch.onnx.export`, such as `dynamic_shapes` or `output_names`.
     """
+    if not find_spec("onnxscript"):
+        raise ModuleNotFoundError(
+            "PyTorch's exporter needs ONNX Script: pip install onnxscript", name="onnxscript"
+        )
     if not isinstance(module, torch.nn.Module):
         raise TypeError(f"module must be a torch.nn.Module, got {type(module).__name__}")
     if isinstance(args, Mapping) and kwargs is None and _names_arguments(module, args):

@@ -1,8 +1,8 @@
 import errno
 import json
 import os
-import runpy
 import shlex
+import shutil
 import subprocess
 import sys
 from dataclasses import dataclass, fields
@@ -34,7 +34,8 @@ ADAGRAD = {"type": "Adagrad"}
 def _with_a_model(tmp_path, monkeypatch):
     """Work in a folder whose `model.onnx` has the tables `users` and `items`, and a `bias`."""
     monkeypatch.chdir(tmp_path)
-    runpy.run_path(str(ROOT / "examples/js/make_model.py"))["main"](tmp_path)
+    shutil.copy(ROOT / "examples/ratings.onnx", "model.onnx")
+    Path("batches.json").write_text('[{"inputs": {"user": [1], "item": [2]}}]')
 
 
 @pytest.fixture

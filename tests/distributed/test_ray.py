@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 import pytest
 from cases import RULES
+from manual import BATCH, STARS, Page, like_a_checkout
 from small_models import normal, parse
 from table_models import assert_alike, everything, ratings, raw_ratings, recommender, served
 
@@ -239,6 +240,15 @@ def test_fit_takes_a_data_set_and_outlives_a_shard(mortal, pair, tmp_path):
     assert_alike(ours, usual, 1e-4)
 
 
+def test_the_manuals_program(tmp_path, monkeypatch):
+    monkeypatch.chdir(like_a_checkout(tmp_path))
+    pytest.importorskip("pandas").DataFrame(BATCH | {"stars": STARS}).to_parquet("ratings.parquet")
+    assert not Page("ray").run().left
+    usual = oo.Trainer("examples/ratings.onnx", oo.RowwiseAdagrad(lr=0.1))
+    usual.fit([(BATCH, STARS)], epochs=2)
+    np.testing.assert_allclose(served("trained.onnx", BATCH), usual.predict(BATCH), 1e-4)
+
+
 def test_micro_batches_and_frozen_tables_and_no_checkpoint(tmp_path):
     options = {"accumulate": 2, "frozen": ["users", "head"], "clip_norm": 0.5}
     usual = oo.Trainer(recommender(), ENSEMBLE, **options)
@@ -246,6 +256,10 @@ def test_micro_batches_and_frozen_tables_and_no_checkpoint(tmp_path):
         for seed in range(9):
             assert ours.step(*ratings(seed)) == pytest.approx(usual.step(*ratings(seed)), 1e-4)
         assert_alike(ours, usual, 1e-4)
+        ours.bundle(tmp_path / "bundle")
+        started = oo.Trainer(recommender(), ENSEMBLE, **options)
+        started.load(tmp_path / "bundle/start.safetensors")
+        assert_alike(started, usual, 1e-4)
         ours._shards.links[1].stop()
         for _ in range(2):
             with pytest.raises(RuntimeError, match=r"shard 1 died.* no checkpoint to go back to"):

@@ -47,12 +47,20 @@ def chromium():
     return ["node", ROOT / "hosts/js/test/chromium.js"], os.environ | {"CHROMIUM": path}
 
 
-def built(folder, library, *options):
+def as_a_release(library, folder):
+    """`include` and `lib`, as in ONNX Runtime's archives."""
     headers = Path(os.environ.get("ORT_INCLUDE_DIR", ""))
     require((headers / "onnxruntime_c_api.h").is_file(), "ORT's C headers in ORT_INCLUDE_DIR")
     require(shutil.which("cmake"), "CMake")
-    (link := folder / "libonnxruntime.so.1").symlink_to(library)  # As the loader asks for it.
-    given = [f"-DORT_INCLUDE_DIR={headers}", f"-DORT_LIBRARY={link}", "-DORT_OPTIM_TESTS=ON"]
+    (folder / "include").symlink_to(headers)
+    (folder / "lib").mkdir()
+    for name in ("libonnxruntime.so", "libonnxruntime.so.1"):
+        (folder / "lib" / name).symlink_to(library)
+    return folder
+
+
+def built(folder, release, *options):
+    given = [f"-DCMAKE_PREFIX_PATH={release}", "-DORT_OPTIM_TESTS=ON"]
     if json_headers := os.environ.get("JSON_INCLUDE_DIR"):
         given.append(f"-DJSON_INCLUDE_DIR={json_headers}")
     run("cmake", "-S", ROOT / "hosts/cpp", "-B", folder, *given, *options)
@@ -62,10 +70,15 @@ def built(folder, library, *options):
 
 
 @pytest.fixture(scope="session")
-def cpp_build(tmp_path_factory):
+def release(tmp_path_factory):
     libraries = list(Path(onnxruntime.__file__).parent.glob("capi/libonnxruntime.so.*"))
     require(libraries, "libonnxruntime.so in the onnxruntime wheel")
-    return built(tmp_path_factory.mktemp("cpp"), libraries[0])
+    return as_a_release(libraries[0], tmp_path_factory.mktemp("ort"))
+
+
+@pytest.fixture(scope="session")
+def cpp_build(release, tmp_path_factory):
+    return built(tmp_path_factory.mktemp("cpp"), release)
 
 
 @pytest.fixture(scope="session")
@@ -99,13 +112,20 @@ def arm64(tmp_path_factory):
     )  # fmt: skip
     with zipfile.ZipFile(next(folder.glob("*.whl"))) as wheel:
         name = next(name for name in wheel.namelist() if "/libonnxruntime.so." in name)
-        library = wheel.extract(name, folder)
+        release = as_a_release(wheel.extract(name, folder), tmp_path_factory.mktemp("ort"))
     built(
-        folder, library, "-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+        folder, release, "-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
         f"-DCMAKE_CXX_COMPILER={compiler}", f"-DOPENSSL_ROOT_DIR={openssl}",
         "-DCMAKE_CXX_FLAGS_RELEASE=-O1",
     )  # fmt: skip
-    return through("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", folder / "replay")
+    # ONNX Runtime crashes while it loads if it reads an x86 machine's /proc/cpuinfo.
+    (release / "proc").mkdir()
+    core = "processor : {}\nCPU implementer : 0x41\nCPU architecture : 8\nCPU part : 0xd08\n"
+    core += "CPU variant : 0x0\nCPU revision : 3\n\n"
+    (release / "proc/cpuinfo").write_text("".join(map(core.format, range(os.cpu_count()))))
+    for path in Path("/usr/aarch64-linux-gnu/lib").iterdir():
+        (release / "lib" / path.name).symlink_to(path)
+    return through("qemu-aarch64", "-cpu", "cortex-a72", "-L", release, folder / "replay")
 
 
 def pytest_generate_tests(metafunc):

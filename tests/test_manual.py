@@ -1,0 +1,211 @@
+"""Every snippet of the manual runs. `test_NAME` has the Python of page NAME."""
+
+import shlex
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from manual import BATCH, PAGES, STARS, Page, like_a_checkout, snippets
+from small_models import normal, parse
+from table_models import served
+
+import ort_optim as oo
+from ort_optim.cli import main
+
+# tests/distributed/test_ray.py, tests/training/test_migration_page.py, tests/hosts/test_manual.py
+ELSEWHERE = {"python": {"ray", "from_ort_training"}, "js": {"javascript"}, "c": {"cpp"}}
+
+
+@pytest.fixture(autouse=True)
+def _in_a_checkout(tmp_path, monkeypatch):
+    monkeypatch.chdir(like_a_checkout(tmp_path))
+
+
+@pytest.fixture
+def page(request):
+    return Page(request.node.name.removeprefix("test_"))
+
+
+@pytest.mark.parametrize("language", ELSEWHERE)
+def test_no_page_is_left_out(language):
+    here = {name for name in PAGES if language == "python" and f"test_{name}" in globals()}
+    assert {name for name in PAGES if snippets(name, language)} == here | ELSEWHERE[language]
+
+
+def test_the_commands():
+    lines = "".join(text for name in PAGES for text in snippets(name, "sh")).replace("\\\n", "")
+    commands = [shlex.split(line, comments=True) for line in lines.splitlines()]
+    ours = [words[1:] for words in commands if words[:1] == ["ort-optim"] and "cuda" not in words]
+    assert len(ours) > 3
+    for words in ours:
+        assert main(words) == 0, words
+
+
+def test_the_configuration():
+    Path("config.json").write_text(*snippets("cli", "json"))
+    assert main(["export", "examples/ratings.onnx", "--config", "config.json", "-o", "out"]) == 0
+
+
+def test_readme(page):
+    page.run().run()
+    np.testing.assert_allclose(served("trained.onnx", BATCH), STARS, atol=0.05)
+    assert np.flatnonzero(page["table"].any(axis=1)).tolist() == [3, 7]
+    assert not page.left
+
+
+def test_rules(page):
+    np.testing.assert_allclose(page.run()["opt"].params["w"], [-1, 1, 0], atol=1e-4)
+    assert not page.left
+
+
+def test_autodiff(page):
+    assert page.run()["prepare"]("trained.onnx").weights["weight"] == pytest.approx(3, abs=1e-4)
+    assert not page.left
+
+
+def test_schedules(page):
+    cycle = page.run().run()["cycle"]
+    assert (cycle(500), cycle.momentum(500)) == pytest.approx((0.255, 0.85))
+    assert page["opt"].get_learning_rate() == 0.05
+    assert not page.left
+
+
+def test_bundle(page):
+    assert not page.run().left
+    assert Path("bundle/manifest.json").is_file()
+
+
+def test_tables(page):
+    assert page.run()["trainer"].ids("items").tolist() == ["tea"]
+    page.run().run()
+    assert page["scores"] == pytest.approx(page["trainer"].predict({"user": [1], "item": [2]}))
+    assert any(Path("tables").iterdir())
+    assert not page.left
+
+
+def lookups(table="table", outputs=1):
+    """Saves `model.onnx`, and gives batches for it."""
+    text = f"""(int64[b] ids) => (float[b, {outputs}] y) {{
+        rows = Gather({table}, ids) y = MatMul(rows, head)
+    }}"""
+    onnx.save(parse(text, **{table: normal(9, 4)}, head=normal(4, outputs)), "model.onnx")
+    return [(np.arange(6), normal(6, outputs))] * 20
+
+
+def test_trainer(page):
+    pandas = pytest.importorskip("pandas")
+    batches = [(ids, target.argmax(1)) for ids, target in lookups("embedding", 3)]
+    page.run(batches=batches)
+    np.testing.assert_allclose(served("trained.onnx", {"ids": page["ids"]}), page["scores"], 1e-5)
+
+    model = parse("(float[b, 2] features) => (float[b] y) { y = MatMul(features, w) }", w=normal(2))
+    x, trainer = normal(40, 2), oo.Trainer(model, oo.Adagrad(lr=0.5), loss="bce_with_logits")
+    columns = {"age": x[:, 0], "price": x[:, 1], "features": list(x), "weight": 2}
+    frame = pandas.DataFrame(columns | {"clicked": x[:, 0] > 0})
+    assert page.run(trainer=trainer, frame=frame)["trainer"].step_count == 2
+    page.run(batches=[(frame[:30], "clicked")], held_out=[(frame[30:], "clicked")])
+    assert page["history"]["val_auc"][-1] > 0.9
+    assert not page.left
+
+
+def test_losses(page):
+    text = """(float[b, 2] x) => (float[b] click, float[b] watch_time, float penalty) {
+        click = MatMul(x, w) watch_time = Neg(click) penalty = ReduceSumSquare<keepdims=0>(w)
+    }"""
+    onnx.save(parse(text, w=normal(2)), "model.onnx")
+    labels = {"clicked": [0, 1, 1], "seconds": [3, 0, 9]}
+    own = page.run(oo=oo, rules=oo.SGD(), inputs={"x": normal(3, 2)}, **labels)["trainer"].losses
+    expected = own["click"] + 0.1 * own["watch_time"] + 1e-4 * own["penalty"]
+    assert page["total"] == pytest.approx(expected)
+
+    ids, target = lookups()[0]
+    error = target - served("model.onnx", {"ids": ids})
+    loss = page.run()["trainer"].step({"ids": ids}, target)
+    assert loss == pytest.approx(np.maximum(0.9 * error, -0.1 * error).mean())
+    assert not page.left
+
+
+def test_fine_tuning(page):
+    """tests/test_examples.py has the real model."""
+    text = """(int64[b, n] ids) => (float[b, n, 16] last_hidden_state) {
+        rows = Gather(table, ids) last_hidden_state = MatMul(rows, w)
+    }"""
+    onnx.save(parse(text, table=normal(9, 16), w=normal(16, 16)), "minilm-q4.onnx")
+    inputs = {"ids": np.arange(8).reshape(4, 2)}
+    page.run(oo=oo, batches=[(inputs, np.arange(4))] * 50)
+    assert served("classifier.onnx", inputs).argmax(1).tolist() == [0, 1, 2, 3]
+    assert not page.left
+
+
+def test_optimizer(page):
+    np.zeros((5, 64), np.float32).tofile("table.bin")
+    page.run(np=np, oo=oo, rows=5)["opt"].step({"items": oo.SparseGrad([2], np.full((1, 64), 3))})
+    assert np.fromfile("sums.bin", np.float32)[::64].tolist() == [0, 0, 9, 0, 0]
+    assert not page.left
+
+
+def test_checkpoints(page):
+    torch = pytest.importorskip("torch")
+    fbgemm = pytest.importorskip("fbgemm_gpu.split_table_batched_embeddings_ops_training")
+    first, params = oo.Optimizer({"w": normal(3)}, oo.Adam()), {"w": np.zeros(3, np.float32)}
+    first.step({"w": normal(3)})
+    page.run(oo=oo, opt=first, params=params, rules=oo.Adam())
+    np.testing.assert_array_equal(params["w"], first.params["w"])
+
+    weight = torch.nn.Parameter(torch.ones(2, 4))
+    weight.grad, peer = torch.full((2, 4), 3.0), torch.optim.Adagrad([weight])
+    peer.step()
+    assert (page.run(peer=peer, weight=weight)["opt"].state["items"]["sum"] == 9).all()
+    peer = fbgemm.SplitTableBatchedEmbeddingBagsCodegen(
+        [(2, 4, fbgemm.EmbeddingLocation.HOST, fbgemm.ComputeDevice.CPU)],
+        optimizer=fbgemm.OptimType.EXACT_ROWWISE_ADAGRAD,
+    )
+    peer(torch.tensor([1]), torch.tensor([0, 1])).backward(torch.full((1, 4), 2.0))
+    assert page.run(peer=peer, steps_taken=1)["opt"].state["items"]["sum"].tolist() == [0, 4]
+    assert page.run()["summary"].metadata["step_count"] == 1
+    assert not page.left
+
+
+def test_pytorch(page):
+    torch = pytest.importorskip("torch")
+    torch.manual_seed(0)
+    model, criterion = torch.nn.Sequential(), torch.nn.MSELoss()
+    model.add_module("embedding", torch.nn.Embedding(9, 4, sparse=True))
+    model.add_module("head", torch.nn.Linear(4, 1))
+    ids, target = torch.arange(6), torch.ones(6, 1)
+    before = criterion(model(ids), target)
+    page.run(model=model, criterion=criterion, batches=[(ids, target)] * 50)
+    assert criterion(model(ids), target) < before / 2
+    assert not page.left
+
+
+def test_models(page):
+    torch = pytest.importorskip("torch")
+    pytest.importorskip("onnxscript", reason="PyTorch's newer exporter needs onnxscript")
+    module, ids, offsets = torch.nn.EmbeddingBag(9, 4), torch.arange(5), torch.tensor([0, 2])
+    trainer = oo.Trainer(page.run(module=module, ids=ids, offsets=offsets)["model"], oo.SGD())
+    ours = trainer.predict({"input": ids, "offsets": offsets})
+    np.testing.assert_allclose(ours, module(ids, offsets).detach(), atol=1e-6)
+    assert not page.left
+
+
+def test_on_device(page):
+    pytest.importorskip("onnxruntime.training.api")
+    page.run(batches=(batches := lookups())).run()
+    ids, target = batches[0]
+    before = np.mean((served("model.onnx", {"ids": ids}) - target) ** 2)
+    assert page["module"](ids, target) < before / 2
+    assert not page.left
+
+
+def test_training_sessions(page):
+    pytest.importorskip("onnxruntime.training.api")
+    ids, target = page.run(batches=lookups())["batches"][0]
+    before, after = (
+        np.mean((served(name, {"ids": ids}) - target) ** 2)
+        for name in ("model.onnx", "trained.onnx")
+    )
+    assert after < before / 2
+    assert page.run()["optimizer"].step_count == 21
+    assert not page.left
