@@ -85,7 +85,8 @@ const TASKS = {
     await trainer.step(...own[0]);
     const first = (performance.now() - start) / 1e3;
     for (let call = 0; call < 2; call++) await trainer.step(...own[0]);
-    const peak = process.resourceUsage().maxRSS / 1024;
+    // `maxRSS` would start from that of the process that started this one.
+    const peak = /VmHWM:\s*(\d+)/.exec(readFileSync("/proc/self/status", "utf8"))[1] / 1024;
     const forward = () => trainer.predict(own[0][0]);
     return {
       peak,

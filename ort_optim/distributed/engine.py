@@ -42,7 +42,8 @@ class RayEngine(Engine):
         # How often each way of cutting a batch has come, or None once it has failed a trial.
         self._trials: dict[Hashable, int | None] = {}
         self._warn = FirstOnly()
-        self.outside.windows.take, self.outside.windows.sweeper = shards.take, self._sweeper
+        windows = self.outside.windows
+        windows.take, windows.sweeper = shards.take, partial(_sweeper, shards)
 
     def whole_step(self, batch: Batch) -> float:
         store = self.store
@@ -92,10 +93,6 @@ class RayEngine(Engine):
     def _commit(self, turn: Turn, factor: float) -> None:
         self._shards.order("step", turn, factor)
         self._shards.flush()
-
-    def _sweeper(self, names: Sequence[str], turn: Turn) -> Work:
-        self._shards.order("stage", names)
-        return partial(self._shards.order, "step", turn, 1.0)
 
     def run(
         self, mode: Mode, batch: Batch, slow: bool = False, journal: Journal | None = None
@@ -190,6 +187,11 @@ class RayEngine(Engine):
             {name: array for name, array in arrays.items() if name not in moving},
             (store.loads, store.changes.edits),
         )
+
+
+def _sweeper(shards: Shards, names: Sequence[str], turn: Turn) -> Work:
+    shards.order("stage", names)
+    return partial(shards.order, "step", turn, 1.0)
 
 
 def _whole(outcome: Outcome) -> Outcome:

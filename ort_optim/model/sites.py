@@ -20,6 +20,7 @@ from ort_optim.model.shapes import Shapes
 # These leave the elements of their first input in order, and these only move or repeat them.
 _IN_ORDER = ("Identity", "Cast", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _MOVING = (*_IN_ORDER, "Concat", "Slice", "Split", "Gather", "Transpose", "Expand", "Tile")
+_PROBES = np.array([-1, -3, -2, 0, 1, 2, 1000])
 _ELEMENTWISE: dict[str, Callable[..., np.ndarray]] = {
     "Add": np.add, "Mul": np.multiply, "Less": np.less, "Not": np.logical_not, "Where": np.where
 }  # fmt: skip
@@ -143,29 +144,29 @@ class Sites:
 
         Converters write that in several ways, so the nodes are tried on a few ids.
         """
-        probes, leaves, seen = np.array([-1, -3, -2, 0, 1, 2, 1000]), set(), set()
-
-        def value(name: str) -> np.ndarray:
-            if (known := self.body.shapes.constant(name)) is not None and known.size == 1:
-                return known.reshape(())
-            node = self.body.writer(name, "Cast", "Identity", *_ELEMENTWISE, past=())
-            constants = [node.constant(i) for i in range(len(node.inputs))] if node else []
-            if node is None or any(known is not None and known.size > 1 for known in constants):
-                leaves.add(name)
-                return probes.astype(self.body.tensor(name).dtype)
-            seen.add(op_type := node.proto.op_type)
-            result = _ELEMENTWISE.get(op_type, np.asarray)(*map(value, node.proto.input))
-            return result.astype(node.y.dtype)
-
         if not self.body.writer(name, "Where", "Add", past=()):
             return None
-        result = value(name)
-        if "Less" not in seen or len(leaves) != 1 or result.shape != probes.shape:
+        leaves, seen = set[str](), set[str]()
+        result = self._tried(name, leaves, seen)
+        if "Less" not in seen or len(leaves) != 1 or result.shape != _PROBES.shape:
             return None
         rows = int(result[0]) + 1
         sizes = {array.shape[:1] for array in self.forward.weights.values()}
-        wraps = (rows,) in sizes and np.array_equal(result, probes + rows * (probes < 0))
+        wraps = (rows,) in sizes and np.array_equal(result, _PROBES + rows * (_PROBES < 0))
         return leaves.pop() if wraps else None
+
+    def _tried(self, name: str, leaves: set[str], seen: set[str]) -> np.ndarray:
+        """Its value if all `leaves` are `_PROBES`. It fills those, and the operators `seen`."""
+        if (known := self.body.shapes.constant(name)) is not None and known.size == 1:
+            return known.reshape(())
+        node = self.body.writer(name, "Cast", "Identity", *_ELEMENTWISE, past=())
+        constants = [node.constant(i) for i in range(len(node.inputs))] if node else []
+        if node is None or any(known is not None and known.size > 1 for known in constants):
+            leaves.add(name)
+            return _PROBES.astype(self.body.tensor(name).dtype)
+        seen.add(op_type := node.proto.op_type)
+        inputs = (self._tried(own, leaves, seen) for own in node.proto.input)
+        return _ELEMENTWISE.get(op_type, np.asarray)(*inputs).astype(node.y.dtype)
 
     def narrowing(self, site: Site) -> onnx.NodeProto | None:
         """A cast that cuts or rounds an int64 input before ids are computed from it."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate, pairwise
 from typing import TypeAlias
 
@@ -81,8 +81,8 @@ class Windows:
     """
 
     def __init__(self, store: Store, kernels: str) -> None:
-        self._store, self._kernels, self._rooms = store, kernels, Rooms(store.device)
-        self.sweeper: Callable[[Sequence[str], Turn], Work] = self._sweeper
+        self._store, self._rooms = store, Rooms(store.device)
+        self.sweeper: Callable[[Sequence[str], Turn], Work] = partial(_sweeper, store, kernels)
         self.take: Callable[[Mapping[Place, np.ndarray]], Mapping[Place, np.ndarray]]
         self.take = lambda wanted: {at: store.tensor(*at).take(own) for at, own in wanted.items()}
 
@@ -127,18 +127,18 @@ class Windows:
             sweep = self.sweeper(due, Turn.next_of(store))
             journal.sequel.append(lambda: store.step_count() == step and sweep())
 
-    def _sweeper(self, names: Sequence[str], turn: Turn) -> Work:
-        store = self._store
-        tables = {name: store.table(name) for name in names}
-        holder = Holder(tables, groups_of(names, store.groups), self._kernels, None)
-        empty = {name: no_rows(store.shapes[name]) for name in names}
-
-        def sweep() -> None:
-            if holder.store.step_count() != turn.number:
-                holder.step(turn, empty)
-
-        return sweep
-
     @cached_property
     def _sweeps(self) -> list[Sweeps]:
         return [Sweeps(group.rule) for group in self._store.groups]
+
+
+def _sweeper(store: Store, kernels: str, names: Sequence[str], turn: Turn) -> Work:
+    tables = {name: store.table(name) for name in names}
+    holder = Holder(tables, groups_of(names, store.groups), kernels, None)
+    empty = {name: no_rows(store.shapes[name]) for name in names}
+
+    def sweep() -> None:
+        if holder.store.step_count() != turn.number:
+            holder.step(turn, empty)
+
+    return sweep

@@ -38,7 +38,11 @@ class Engine:
     ) -> None:
         self.forward, self.store, self.sessions, self.outside = forward, store, sessions, outside
         self.notify, self.losses = notify, dict[str, float]()
-        self.accumulation = Accumulation(store, self.update)
+
+    @property
+    def accumulation(self) -> Accumulation:
+        """Not kept, since a cycle would hold a dropped trainer's tables until a collection."""
+        return Accumulation(self.store, self.update)
 
     def step(self, batch: Batch, accumulate: int) -> float:
         """Inside `Store.writing`."""

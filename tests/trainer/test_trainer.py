@@ -1,9 +1,11 @@
 """`Trainer` against PyTorch and by hand. Single gradients are tested in tests/autodiff/."""
 
+import gc
 import io
 import os
 import sys
 import warnings
+import weakref
 
 import numpy as np
 import onnx
@@ -11,6 +13,7 @@ import onnxruntime as ort
 import pytest
 from cases import batch, snapshot, tower
 from contracts import Driver, contract_of
+from table_models import ratings, recommender
 
 import ort_optim as oo
 from ort_optim.model.roles import Choices
@@ -307,3 +310,20 @@ def test_many_outputs_share_sessions_and_threads(monkeypatch):
         trainer.step({"x0": [1]}, [1])
         assert [trainer.predict({x: [3]}, output=y).item() for y, x in outputs.items()] == [6] * 12
     assert len(os.listdir("/proc/self/task")) - before <= 3 * 7
+
+
+@pytest.mark.parametrize("options", [{}, {"accumulate": 2}, {"keys": {"users": oo.Keys()}}])
+def test_a_dropped_trainer_frees_its_tables_at_once(options, tmp_path):
+    gc.disable()
+    try:
+        trainer = oo.Trainer(recommender(), oo.Adagrad(), **options)
+        trainer.fit([ratings(0)] * 2, validation=[ratings(1)], metrics=["rmse"], patience=1)
+        trainer.save(tmp_path / "c")
+        trainer.load(tmp_path / "c")
+        trainer.export(tmp_path / "m.onnx")
+        arrays = [*trainer.params.values(), trainer.state["items"]["sum"]]
+        held = [weakref.ref(array) for array in arrays]
+        del trainer, arrays
+        assert [reference() is None for reference in held] == [True] * 4
+    finally:
+        gc.enable()
