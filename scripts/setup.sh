@@ -16,8 +16,10 @@ environment() {
         -type f ! -name '*.pyc' -newer "$wheels/built")" ]; then
         echo "Building ort-optim and its kernels: a minute or two, and more with nvcc." >&2
         rm -rf "$wheels"
+        "$folder/bin/pip" install --quiet --no-compile numpy "$@" &
         "$folder/bin/pip" wheel --quiet --no-deps --wheel-dir "$wheels" .
         touch "$wheels/built"
+        wait $!
     fi
     echo "Installing into $folder" >&2
     local wheel=("$wheels"/*.whl)

@@ -40,6 +40,11 @@ def build(folder, compiler="g++", flags=(), sources=None):
     return [folder / "host", folder / "library.so"]
 
 
+def each_on_one_process(targets):
+    """So that it is built once."""
+    return [pytest.param(t, marks=pytest.mark.xdist_group(t.partition("+")[0])) for t in targets]
+
+
 def command_for(target, folders):
     """The command line of a host with the kernels that `target` names, and its environment."""
     if target not in HOSTS:

@@ -12,13 +12,15 @@ import pytest
 pytestmark = pytest.mark.toolchain
 
 ROOT = Path(__file__).parents[1]
+# scripts/test has already installed a wheel with the usual flags.
+QUICK = {"ORT_OPTIM_CUDA": "0", "SKBUILD_CMAKE_DEFINE": "CMAKE_CXX_FLAGS_RELEASE=-O0"}
 
 
 def python(*arguments, cwd, **environment):
     result = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,
-        env=os.environ | {"ORT_OPTIM_CUDA": "0"} | environment,
+        env=os.environ | QUICK | environment,
         capture_output=True,
         text=True,
     )
@@ -53,14 +55,13 @@ def sdist(tmp_path_factory):
     return next(folder.glob("*.tar.gz"))
 
 
-@pytest.mark.parametrize("way", ["wheel", "sdist", "git"])
+@pytest.mark.parametrize("way", ["sdist", "git"])
 def test_the_example_runs_on_fused_kernels(way, sdist, tmp_path):
-    source = sdist
-    if way == "wheel":
-        python("-m", "pip", "wheel", "--no-deps", ROOT, cwd=tmp_path)
+    if way == "sdist":
+        python("-m", "pip", "wheel", "--no-deps", "--no-cache-dir", sdist, cwd=tmp_path)
         source = next(tmp_path.glob("*.whl"))
         assert re.fullmatch(r"ort_optim-[\d.]+-py3-none-(?!any)\w+\.whl", source.name)
-    if way == "git":
+    else:
         if not (ROOT / ".git").exists():
             pytest.skip("this is not a git checkout")
         source = f"git+{ROOT.as_uri()}"

@@ -5,13 +5,14 @@ import re
 import signal
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
 from cases import RULES
-from manual import BATCH, STARS, Page, like_a_checkout
+from manual import BATCH, STARS, like_a_checkout, snippets
 from small_models import normal, parse
 from table_models import assert_alike, everything, ratings, raw_ratings, recommender, served
 
@@ -240,13 +241,17 @@ def test_fit_takes_a_data_set_and_outlives_a_shard(mortal, pair, tmp_path):
     assert_alike(ours, usual, 1e-4)
 
 
-def test_the_manuals_program(tmp_path, monkeypatch):
-    monkeypatch.chdir(like_a_checkout(tmp_path))
-    pytest.importorskip("pandas").DataFrame(BATCH | {"stars": STARS}).to_parquet("ratings.parquet")
-    assert not Page("ray").run().left
-    usual = oo.Trainer("examples/ratings.onnx", oo.RowwiseAdagrad(lr=0.1))
+def test_the_manuals_program_starts_a_ray_of_its_own(tmp_path):
+    ratings = pytest.importorskip("pandas").DataFrame(BATCH | {"stars": STARS})
+    ratings.to_parquet(like_a_checkout(tmp_path) / "ratings.parquet")
+    with tempfile.TemporaryDirectory() as elsewhere:  # Where it finds no trace of the cluster.
+        environment = os.environ | {"RAY_TMPDIR": elsewhere}
+        environment.pop("RAY_ADDRESS", None)
+        command = [sys.executable, "-c", *snippets("ray", "python")]
+        subprocess.run(command, cwd=tmp_path, env=environment, check=True)
+    usual = oo.Trainer(tmp_path / "examples/ratings.onnx", oo.RowwiseAdagrad(lr=0.1))
     usual.fit([(BATCH, STARS)], epochs=2)
-    np.testing.assert_allclose(served("trained.onnx", BATCH), usual.predict(BATCH), 1e-4)
+    np.testing.assert_allclose(served(tmp_path / "trained.onnx", BATCH), usual.predict(BATCH), 1e-4)
 
 
 def test_micro_batches_and_frozen_tables_and_no_checkpoint(tmp_path):

@@ -61,6 +61,7 @@ def as_a_release(library, folder):
 
 def built(folder, release, *options):
     given = [f"-DCMAKE_PREFIX_PATH={release}", "-DORT_OPTIM_TESTS=ON"]
+    given.append("-DCMAKE_CXX_FLAGS_RELEASE=-O0")  # test_manual.py has an optimized build.
     if json_headers := os.environ.get("JSON_INCLUDE_DIR"):
         given.append(f"-DJSON_INCLUDE_DIR={json_headers}")
     run("cmake", "-S", ROOT / "hosts/cpp", "-B", folder, *given, *options)
@@ -116,7 +117,6 @@ def arm64(tmp_path_factory):
     built(
         folder, release, "-DCMAKE_SYSTEM_NAME=Linux", "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
         f"-DCMAKE_CXX_COMPILER={compiler}", f"-DOPENSSL_ROOT_DIR={openssl}",
-        "-DCMAKE_CXX_FLAGS_RELEASE=-O1",
     )  # fmt: skip
     # ONNX Runtime crashes while it loads if it reads an x86 machine's /proc/cpuinfo.
     (release / "proc").mkdir()

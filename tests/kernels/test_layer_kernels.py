@@ -12,7 +12,7 @@ pytestmark = pytest.mark.toolchain
 F = torch.nn.functional
 
 
-@pytest.fixture(scope="module", params=native_hosts.CPUS)
+@pytest.fixture(scope="module", params=native_hosts.each_on_one_process(native_hosts.CPUS))
 def call(request, tmp_path_factory):
     return functools.partial(
         native_hosts.call, native_hosts.command_for(request.param, tmp_path_factory)

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.toolchain
 TARGETS = [*native_hosts.CPUS, "cuda-stand-in", "gpu", *(f"{c}+Step" for c in native_hosts.CPUS)]
 
 
-@pytest.fixture(scope="module", params=TARGETS)
+@pytest.fixture(scope="module", params=native_hosts.each_on_one_process(TARGETS))
 def host(request, tmp_path_factory):
     """Makes a `Driver` for a graph on these kernels: an exported one, or the runtime's own."""
     target, _, whole = request.param.partition("+")

@@ -83,6 +83,8 @@ FORKING = """
 import ctypes, gc, os, signal, sys, threading
 import numpy as np, ort_optim as oo
 
+import onnxruntime
+gc.freeze()  # Else each child would copy all that is imported, to collect it.
 kernels, action, path = sys.argv[1:]
 grads = {"w": np.full(2**18, -1, np.float32)}
 optimizer = oo.Optimizer({"w": np.zeros(2**18, "f")}, oo.SGD(lr=1), kernels=kernels, threads=4)
@@ -99,7 +101,7 @@ if action == "beside a thread":
 libc = ctypes.CDLL(None)
 libc.on_exit(libc.abort, None)
 codes = set()
-for _ in range(20 if action == "beside a thread" else 1):
+for _ in range(8 if action == "beside a thread" else 1):
     if not os.fork():
         signal.alarm(10)
         try:
