@@ -3,6 +3,7 @@ import os
 
 # Before ONNX Runtime is imported, here or by a test's subprocess.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # PyTorch's threads spin, against other tests.
 
 import pytest
 import stand_in_gpu
