@@ -33,7 +33,7 @@ class Others:
     """A model's tensors that no rule updates.
 
     Attributes:
-        saved: Those that a checkpoint holds: what steps move, and what an earlier load has set.
+        saved: Those that a checkpoint holds: what steps move, and what a load or the user has set.
         once_trained: Those that an older checkpoint or rule map may treat as parameters.
         added: The parameters that an older checkpoint may lack.
     """

@@ -69,8 +69,7 @@ class Recovery:
         store = self._store
         with self, store.reading():
             if written is not None:
-                store.changes.note_edit([written])
-                store.others.saved.update({written} & store.others.tensors.keys())
+                store.note_edit(written)
             yield
 
     def hold(self) -> None:

@@ -5,11 +5,14 @@ from __future__ import annotations
 from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from ort_optim.devices import anchors, foreign
 from ort_optim.devices.buffers import Buffer, HostBuffer
 from ort_optim.devices.cpu import Cpu
 from ort_optim.names import listed
 from ort_optim.runtime.store import Store
+from ort_optim.runtime.watched import watched
 
 
 class Arrays(Mapping[str, Any]):
@@ -36,7 +39,11 @@ class Arrays(Mapping[str, Any]):
     def __getitem__(self, name: str) -> Any:
         if name in self._hidden:
             raise KeyError(name)
-        return self._buffers[name].exposed
+        array, store = self._buffers[name].exposed, self._store
+        # An `Optimizer` gives back the very arrays that it was given.
+        if store.in_a_trainer and isinstance(array, np.ndarray):
+            return watched(array, store, self._owner or name)
+        return array
 
     def __setitem__(self, name: str, values: Any) -> None:
         what, store = f"{self._label}[{name!r}]", self._store
@@ -50,7 +57,7 @@ class Arrays(Mapping[str, Any]):
             if source.shape != buffer.shape:
                 raise ValueError(f"{what} has shape {buffer.shape}, got {source.shape}")
             device.wait_for([buffer])
-            store.changes.note_edit([self._owner or name])
+            store.note_edit(self._owner or name)
             if foreign.is_tensor(buffer.exposed):
                 anchors.mark_written([buffer.exposed])
             buffer.assign(source)

@@ -210,6 +210,6 @@ def _pending(store: Store, saved: Saved, step_count: int) -> Pending:
         raise saved.refusal(
             f"does not fit: its accumulated gradients cannot be used ({error})"
         ) from None
-    if not store.accumulates:
+    if not store.in_a_trainer:
         warn(f"the checkpoint's {pending.batches} micro-batches are dropped: this is no Trainer")
-    return pending if store.accumulates else NOTHING_PENDING
+    return pending if store.in_a_trainer else NOTHING_PENDING

@@ -72,7 +72,7 @@ class Store:
             self.set_loss_scale(loss_scale)
         weights = adopt_weights(params, device, homes or {})
         self.shapes = {name: buffer.shape for name, buffer in weights.items()}
-        self.accumulates, self._pending = others is not None, NOTHING_PENDING
+        self.in_a_trainer, self._pending = others is not None, NOTHING_PENDING
         self.others = others = others or Others()
         self.groups = (
             rules
@@ -206,6 +206,13 @@ class Store:
             self.shapes[name] = self.tensors.weights[name].shape
         else:
             self.others.tensors[name] = self.others.tensors[name].resized(rows)
+
+    def note_edit(self, name: str, rows: np.ndarray | None = None) -> None:
+        """The user writes these rows, or any. Checkpoints now hold it, even if it is frozen."""
+        self.changes.note_edit([name] if rows is None else ())
+        if rows is not None:
+            self.changes.note(name, rows, self.tensor(name).shape[0])
+        self.others.saved.update({name} & self.others.tensors.keys())
 
     def restart_state(self, name: str, slots: Iterable[Slot], rows: np.ndarray | None) -> None:
         """Make these slots fresh again, in those rows or in all."""

@@ -34,10 +34,12 @@ class Best:
         store = self._store
 
         def work() -> None:
-            for key, buffer in self._buffers().items():
-                buffer.assign(self.arrays[key])
+            for key, array in self.arrays.items():
+                buffers[key].assign(array)
 
-        if self.arrays.keys() != self._buffers().keys():
+        buffers = self._buffers()
+        needed = buffers.keys() - {f"best/{name}" for name in store.others.saved}
+        if not self.arrays or not needed <= self.arrays.keys() <= buffers.keys():
             return False
         with store.lock, store.writing():
             store.changes.note_edit([*store.shapes, *store.others.saved])

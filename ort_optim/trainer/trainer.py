@@ -201,7 +201,7 @@ class Trainer(Controls):
     def params(self) -> Arrays:
         """The trained and the frozen weights, and any statistics that move, by name.
 
-        Assigning to a name copies into its array.
+        Assigning to a name copies into its array. Later checkpoints hold what you write.
         """
         shown = self._forward.roles.frozen.keys() | self._store.others.saved
         shown |= self._forward.roles.once_trained

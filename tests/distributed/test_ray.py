@@ -275,6 +275,8 @@ def test_micro_batches_and_frozen_tables_and_no_checkpoint(tmp_path):
             trainer.step(*ratings(9))
             trainer.params["head"] = [1, 2, 3]
             trainer.step(*ratings(10))
+            trainer.params["head"][1] = -2
+            trainer.step(*ratings(11))
             trainer.apply()
         assert_alike(ours, usual, 1e-4)
 

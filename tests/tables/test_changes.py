@@ -1,5 +1,8 @@
 """Files of changed rows, in a trainer that loads them and in a model that is being served."""
 
+import gc
+import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -40,6 +43,7 @@ ACTIONS = {
     "apply": lambda t, seed: (t.apply(), t.apply(t.gradients(*raw_ratings(seed, users=40))[1])),
     "skip": lambda t, seed: t.step(raw_ratings(seed)[0], np.full(8, np.nan)),
     "assign": lambda t, seed: t.params.__setitem__("users", t.params["users"] + 1),
+    "write": lambda t, seed: t.params["users"].__setitem__([seed % 40, -1], seed / 10),
     "assign state": lambda t, seed: t.state["users"].__setitem__("sum", np.full((40, 3), seed)),
 }
 
@@ -73,6 +77,86 @@ def test_a_file_holds_just_the_rows_that_changed(backend, tmp_path, capsys):
     assert (tmp_path / "changes").stat().st_size < 3000
     assert main(["inspect", str(tmp_path / "changes")]) == 0
     assert "Changes since" in capsys.readouterr().out
+
+
+WRITES = {
+    "a[5] = 1": [5],
+    "a[-1, 2] = 1": [39],
+    "a[[3, -2, 3]] += 1": [3, 38],
+    "a[np.uint8([[1], [9]]), [0, 1]] = 1": [1, 9],
+    "a[30:10:-8] = 1": [14, 22, 30],
+    "a[np.arange(40) % 39 == 0] = 1": [0, 39],
+    "a[a == a[7, 1]] = 1": [7],
+    "a[4][1:] = 1": [4],
+    "row = a[6]; row *= 2": [6],
+    "a[8:10].fill(1)": [8, 9],
+    "a[::-1][:2].T[...] = 1": [38, 39],
+    "a.reshape(-1)[5:7].put([0, 1], 1)": [1, 2],
+    "np.copyto(a[11], 1)": [11],
+    "np.clip(a[12], 5, 6, out=a[12])": [12],
+    "np.dot(np.ones(3, 'f'), a[:3].copy(), out=a[13])": [13],
+    "np.add.at(a, [20, 20], 1)": [20],
+    "np.modf(a[0] + 9, out=(a[1], a[2]))": [1, 2],
+    "a[[1, 2]][0] = 1; a.copy()[3] = 1; (a + 1)[4] = 1; a[:0] = 1; a.sum()": [],
+    "a[..., 1] = 1": range(40),
+    "a /= np.linalg.norm(a, axis=1, keepdims=True)": range(40),
+}
+
+
+@pytest.mark.parametrize("write", WRITES)
+def test_rows_written_into_an_array_are_changes_too(write, tmp_path):
+    writer, reader = keyed(), keyed()
+    array, expected = writer.params["users"], np.array(writer.params["users"])
+    writer.save(tmp_path / "0")
+    for target in (array, expected):
+        exec(write, {"a": target, "np": np})
+    writer.save(tmp_path / "1", changes_only=True)
+    for name in "01":
+        reader.load(tmp_path / name)
+    np.testing.assert_array_equal(reader.params["users"], expected)
+    tensors = load_file(tmp_path / "1")
+    rows = tensors.get("rows/users", range(len(tensors.get("params/users", ()))))
+    assert list(rows) == list(WRITES[write])
+
+
+def test_such_an_array_is_otherwise_an_ordinary_one():
+    trainer = keyed()
+    array, store = trainer.params["users"], weakref.ref(trainer._store)
+    assert trainer.params["users"] is array
+    assert repr(array) == repr(np.asarray(array))
+    assert {type(x) for x in (array * 2, array @ array.T, pickle.loads(pickle.dumps(array)))} == {
+        np.ndarray
+    }
+    del trainer
+    gc.collect()
+    array[0] = 1
+    assert store() is None and array[0].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("name", ["head", "users", "items"])
+def test_a_frozen_weight_that_was_set_is_saved_and_served(name, whole, tmp_path):
+    keys = {"items": oo.Keys(ids=np.arange(9) * 10)}
+    writer, reader, late = (
+        oo.Trainer(recommender(), ADAGRAD, keys=keys, frozen=[name]) for _ in range(3)
+    )
+    inputs = {"user": np.array([1, 2]), "item": np.array([10, 20])}
+    writer.save(tmp_path / "0")
+    writer.export(tmp_path / "m.onnx")
+    replica, before = oo.Replica(tmp_path / "m.onnx"), writer.predict(inputs)
+    if whole:
+        writer.params[name] = np.full_like(writer.params[name], 3)
+    else:
+        writer.params[name][1] = 3
+    writer.save(tmp_path / "1", changes_only=True)
+    writer.save(tmp_path / "all")
+    for trainer, file in [(reader, "0"), (reader, "1"), (late, "all")]:
+        trainer.load(tmp_path / file)
+    replica.apply(tmp_path / "1")
+    expected = writer.predict(inputs)
+    assert expected[0] != before[0]
+    for actual in (reader.predict(inputs), late.predict(inputs), replica.run(None, inputs)[0]):
+        np.testing.assert_allclose(actual, expected, 1e-6)
 
 
 def test_an_optimizer_saves_its_changes_too(backend, tmp_path):

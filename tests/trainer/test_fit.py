@@ -107,6 +107,21 @@ def test_patience_ends_on_the_best_weights(epochs, losses, tmp_path):
     assert trainer.params["w"] == 1
 
 
+def test_patience_goes_back_though_a_callback_sets_a_frozen_weight():
+    trainer, heads = classifier(frozen=["table"]), []
+
+    def spoil(*_):
+        heads.append({name: np.array(trainer.params[name]) for name in trainer.state})
+        if len(heads) > 1:
+            trainer.params["table"] *= -100
+
+    history = trainer.fit(TRAIN, epochs=3, validation=TRAIN, patience=1, callback=spoil)
+    best = np.argmin(history["val_loss"])
+    assert best < len(heads) - 1
+    for name, expected in heads[best].items():
+        np.testing.assert_array_equal(trainer.params[name], expected)
+
+
 class Crash(Exception):
     pass
 

@@ -1,0 +1,119 @@
+"""A NumPy view that reports the rows written through it, so that a file of changes has them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ort_optim.runtime.store import Store
+
+_WRITE_TO_THE_FIRST = {np.copyto, np.fill_diagonal, np.place, np.put, np.put_along_axis, np.putmask}
+_in_use: weakref.WeakValueDictionary[int, Watched] = weakref.WeakValueDictionary()
+
+
+def watched(whole: np.ndarray, store: Store, name: str) -> Watched:
+    """`whole` is the weights `name`, or some of their state. It has one such view at a time."""
+    view = _in_use.get(id(whole))
+    if view is None or view._source is None or view._source.store() is not store:
+        view = _in_use[id(whole)] = whole.view(Watched)
+        view._source = _Source(whole, weakref.ref(store), name)
+    return view
+
+
+@dataclass(frozen=True)
+class _Source:
+    whole: np.ndarray
+    store: weakref.ref[Store]
+    name: str
+
+    def rows(self, view: np.ndarray, index: Any) -> np.ndarray | None:
+        """All that `view[index]` may touch, or None for any."""
+        whole = self.whole
+        if not whole.ndim or not view.size:
+            return None if view.size else np.zeros(0, np.int64)
+        start, pitch = view.ctypes.data - whole.ctypes.data, whole.nbytes // len(whole)
+        first = index[0] if isinstance(index, tuple) and index else index
+        if view.shape == whole.shape and view.strides == whole.strides:
+            if isinstance(first, slice):
+                return np.arange(*first.indices(len(whole)))
+            first = np.asarray(first)
+            if first.dtype == bool and first.ndim:
+                return first.nonzero()[0]
+            if first.dtype.kind in "iu":
+                return first.reshape(-1).astype(np.int64) % len(whole)
+        spans = [(size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)]
+        low = (start + sum(span for span in spans if span < 0)) // pitch
+        high = (start + sum(span for span in spans if span > 0) + view.itemsize - 1) // pitch
+        return None if high + 1 - low == len(whole) else np.arange(low, high + 1)
+
+
+def _plain(value: Any) -> Any:
+    return value.view(np.ndarray) if isinstance(value, Watched) else value
+
+
+def _writing(target: Any, write: Callable[[], Any], index: Any = ...) -> Any:
+    source = target._source if isinstance(target, Watched) else None
+    if source is None or (store := source.store()) is None:
+        return write()
+    with store.lock:
+        result = write()
+        store.note_edit(source.name, source.rows(_plain(target), index))
+        return result
+
+
+def _in_place(name: str) -> Callable[..., Any]:
+    def method(self: Watched, *arguments: Any, **options: Any) -> Any:
+        return _writing(self, lambda: getattr(_plain(self), name)(*arguments, **options))
+
+    return method
+
+
+class Watched(np.ndarray):
+    """Its views report too, and its copies do not. Arithmetic gives plain arrays."""
+
+    _source: _Source | None = None
+
+    fill, partition, put, sort = map(_in_place, ("fill", "partition", "put", "sort"))
+
+    def __array_finalize__(self, parent: Any) -> None:
+        source = getattr(parent, "_source", None)
+        if source and np.may_share_memory(_plain(self), source.whole):
+            self._source = source
+
+    def __setitem__(self, index: Any, values: Any) -> None:
+        _writing(self, lambda: _plain(self).__setitem__(index, values), index)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        outputs = options.get("out", ())
+        options = {
+            k: tuple(map(_plain, v)) if k == "out" else _plain(v) for k, v in options.items()
+        }
+
+        def run() -> Any:
+            return getattr(ufunc, method)(*map(_plain, inputs), **options)
+
+        if method == "at":
+            return _writing(inputs[0], run, inputs[1])
+        if len(outputs) == 1:
+            _writing(outputs[0], run)
+            return outputs[0]
+        result = run()
+        for output in outputs:
+            _writing(output, lambda: None)
+        return result
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        run = super().__array_function__
+        first = next(iter([*arguments, *options.values()]), None)
+        target = first if function in _WRITE_TO_THE_FIRST else options.get("out")
+        return _writing(target, lambda: run(function, types, arguments, options))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _plain(self).__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:
+        return repr(_plain(self))
