@@ -1,5 +1,6 @@
 """Export a PyTorch module in each way, and train the result beside it."""
 
+import contextlib
 import io
 import warnings
 
@@ -44,11 +45,38 @@ def assert_near(actual, expected, tolerance, name=""):
     np.testing.assert_allclose(actual, expected, 0, tolerance * scale, False, name)
 
 
+def clear_the_kinks(module, inputs):
+    """Move BatchNorm's biases, by at most 0.01, so that no ReLU's input is near a kink.
+
+    Rounding decides the side of an input that is. In ResNet-50, one such input has put PyTorch's
+    own float32 gradient a tenth away from its float64 one.
+    """
+    biases, shifts = [], torch.linspace(-0.01, 0.01, 21)
+
+    def clear(layer, args):
+        values = args[0].transpose(0, 1).flatten(1)
+        if isinstance(layer, torch.nn.ReLU6):
+            values = torch.where(values > 3, values - 6, values)
+        shift = shifts[(values[..., None] + shifts).abs().amin(1).argmax(1)]
+        biases[-1] += shift
+        return args[0] + shift[:, None, None]
+
+    with torch.no_grad(), contextlib.ExitStack() as hooks:
+        for layer in module.modules():
+            if isinstance(layer, torch.nn.BatchNorm2d):
+                hook = layer.register_forward_pre_hook(lambda norm, _: biases.append(norm.bias))
+                hooks.enter_context(hook)
+            elif isinstance(layer, (torch.nn.ReLU, torch.nn.ReLU6)):
+                hooks.enter_context(layer.register_forward_pre_hook(clear))
+        module(*inputs.values())
+
+
 def train_beside(module, model, batch, folder, sizes=(5, 3, 4), lr=0.05, chaotic=False, **options):
     """Compare losses, then each weight's change, then the evaluation and the export.
 
     In a `chaotic` network, such as a deep one with BatchNorm, PyTorch's own float32 and float64
-    part within three steps. There each step starts from PyTorch's weights, and is compared whole.
+    part within three steps. There each step starts from PyTorch's weights, clear of ReLU's kinks,
+    and is compared whole.
     """
     trainer = oo.Trainer(model, oo.SGD(lr=lr), **options)
     optimizer = torch.optim.SGD(module.parameters(), lr=lr)
@@ -62,8 +90,15 @@ def train_beside(module, model, batch, folder, sizes=(5, 3, 4), lr=0.05, chaotic
             {name: (state[name] - start[name]).numpy() for name in shared},
         )
 
+    def start_from_the_peer():
+        for name in shared:
+            trainer.params[name] = start[name].copy_(state[name])
+
     for size in sizes:
         inputs = batch(size)
+        if chaotic:
+            clear_the_kinks(module, inputs)
+            start_from_the_peer()
         optimizer.zero_grad()
         prediction = module(*inputs.values())
         target = torch.randn_like(prediction)
@@ -76,9 +111,8 @@ def train_beside(module, model, batch, folder, sizes=(5, 3, 4), lr=0.05, chaotic
                 error, change = (
                     sum(np.sum(side[n] ** 2) for n in names) for side in errors_and_changes()
                 )
-                assert error <= 0.03**2 * change
-            for name in shared:
-                trainer.params[name] = start[name].copy_(state[name])
+                assert error <= 0.01**2 * change
+            start_from_the_peer()
 
     moved = {n for n, t in state.items() if t.is_floating_point() and not start[n].equal(t)}
     assert {state[n].data_ptr() for n in moved} <= {state[n].data_ptr() for n in shared}
