@@ -30,18 +30,20 @@ class Progress:
 
 @dataclass(frozen=True)
 class Others:
-    """A model's tensors that no rule updates.
+    """A model's tensors that no rule updates, and what else a checkpoint must know of the model.
 
     Attributes:
         saved: Those that a checkpoint holds: what steps move, and what a load or the user has set.
         once_trained: Those that an older checkpoint or rule map may treat as parameters.
         added: The parameters that an older checkpoint may lack.
+        lora_scales: The `alpha / rank` of each tensor of an adapter.
     """
 
     tensors: dict[str, Buffer] = field(default_factory=dict)
     saved: set[str] = field(default_factory=set)
     once_trained: Collection[str] = ()
     added: Collection[str] = ()
+    lora_scales: Mapping[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -102,6 +104,7 @@ class Contents:
                 }
                 for group, rate in zip(self.groups, progress.rates, strict=True)
             ],
+            **({"lora_scales": dict(self.others.lora_scales)} if self.others.lora_scales else {}),
             **({"sections": sections} if sections else {}),
             **({"weights_only": True} if self.weights_only else {}),
         }
@@ -155,8 +158,9 @@ def checked_metadata(saved: Any) -> dict[str, Any]:
     StepOptions(metadata["nonfinite"], metadata["clip_norm"], metadata["clip_value"])
     if (scale := metadata["loss_scale"]) is not None:
         arguments.number("1 / loss_scale", 1 / arguments.number("loss_scale", scale, positive=True))
-    if not isinstance(metadata.get("sections", {}), dict):
-        raise TypeError("sections must be an object")
+    for name in ("sections", "lora_scales"):
+        if not isinstance(metadata.get(name, {}), dict):
+            raise TypeError(f"{name} must be an object")
     if not isinstance(metadata.get("sections", {}).get("keys", {}), dict):
         raise TypeError("keys must be an object")
     for group in metadata["groups"]:

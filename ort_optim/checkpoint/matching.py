@@ -108,6 +108,7 @@ def match(
         saved = tensors[sources[name]]
         rows = saved.shape[:1] if name in keyed or "changes" in metadata else ()
         _check_tensor(saved, buffer, request.grow, rows)
+        check_lora_scale(name, metadata, others.lora_scales)
         targets[saved.name] = name, None
         if rows and rows != buffer.shape[:1]:
             sizes[name] = rows[0]
@@ -167,6 +168,16 @@ def match(
         differences += _step_differences(metadata, live)
         progress = _progress(metadata, {n: saved_groups[n] for n in resumed}, live, differences)
     return Fit(targets, sizes, taken, stateless, left_out, progress, differences)
+
+
+def check_lora_scale(name: str, metadata: Mapping[str, Any], scales: Mapping[str, float]) -> None:
+    """Under another scale, an adapter's weights make another model. Either side may not know it."""
+    saved = metadata.get("lora_scales", {}).get(name)
+    if saved is not None and saved != scales.get(name, saved):
+        raise ValueError(
+            f"the adapter {name!r} has alpha / rank = {saved} in the checkpoint, and "
+            f"{scales[name]} in the model; use the LoRA that saved it"
+        )
 
 
 def _reasons(left_out: Mapping[str, str]) -> str:

@@ -13,8 +13,9 @@ from ort_optim import arguments
 from ort_optim.ir import edges, nodes
 from ort_optim.ir.recorder import Recorder, Tensor
 from ort_optim.model import storage, writing
-from ort_optim.model.notes import Notes
-from ort_optim.names import select
+from ort_optim.model.notes import Notes, lora_scales, set_lora_scales
+from ort_optim.names import listed, select
+from ort_optim.notices import warn
 
 _SUFFIXES = (".lora_A", ".lora_B")
 _CARRIERS = ("Identity", "Cast", "Transpose", "DequantizeLinear", "QuantizeLinear")
@@ -93,7 +94,7 @@ def attach(
 
     outputs = {value.name for value in graph.output}
     recorder, random = Recorder([*arrays, *nodes.every_name(graph)]), np.random.default_rng(seed)
-    adapters, added = [], {}
+    adapters, added, scales = [], {}, lora_scales(model)
     for weight, uses in by_weight.items():
         if len({p.transposed for p in uses}) > 1:
             raise ValueError(f"the model multiplies by both {weight!r} and its transpose; untie it")
@@ -109,8 +110,15 @@ def attach(
             bound = 1 / math.sqrt(depth)
             arrays[a] = random.uniform(-bound, bound, (lora.rank, depth)).astype(np.float32)
             arrays[b] = np.zeros((width, lora.rank), np.float32)
+            scales[a] = scales[b] = adapter.scale
             for product in uses:
                 added[product.y] = adapter, product
+    if other := [item for item in adapters if scales.get(item.a, item.scale) != item.scale]:
+        warn(
+            f"the model has adapters of {listed([item.weight for item in other], 4)} already, "
+            f"which keep their alpha={scales[other[0].a] * lora.rank:g}"
+        )
+    set_lora_scales(model, scales)
 
     body = []
     for node in graph.node:
@@ -199,7 +207,7 @@ def _products(
 
 
 def merge(
-    graph: onnx.GraphProto, weights: dict[str, writing.Values], adapters: Sequence[Adapter]
+    model: onnx.ModelProto, weights: dict[str, writing.Values], adapters: Sequence[Adapter]
 ) -> None:
     """Move each adapter that can be into its weight, in place. Its nodes are left unread."""
 
@@ -208,11 +216,13 @@ def merge(
         change = b @ a if adapter.transposed else a.T @ b.T
         yield (weight + adapter.scale * change).astype(weight.dtype)
 
-    merging = [adapter for adapter in adapters if adapter.mergeable]
+    graph, merging = model.graph, [adapter for adapter in adapters if adapter.mergeable]
     for item in merging:
         old = weights[item.weight]
         pieces = merged(item, old, weights.pop(item.a), weights.pop(item.b))
         weights[item.weight] = writing.Streamed(old.shape, old.dtype, pieces)
+    gone = {name for item in merging for name in (item.a, item.b)}
+    set_lora_scales(model, {n: x for n, x in lora_scales(model).items() if n not in gone})
     restored = {plain: y for item in merging for y, plain in item.plain.items()}
     sums = set(restored.values())
     body = [node for node in graph.node if sums.isdisjoint(node.output)]

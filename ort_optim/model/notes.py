@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 
 import onnx
 
@@ -13,6 +14,8 @@ from ort_optim import bounded_json
 FROZEN_KEY = "ort_optim.frozen"
 # Ours, from `with_head`: the parameters of the new layer.
 HEAD_KEY = "ort_optim.head"
+# Ours, from `lora=`: the `alpha / rank` that the graph has for each tensor of an adapter.
+_SCALES_KEY = "ort_optim.lora_scales"
 
 # What `torch.onnx.export(dynamo=True)` notes about its graph, its values and its nodes.
 _SIGNATURE = "pkg.torch.export.ExportedProgram.graph_signature"
@@ -36,6 +39,20 @@ def _names(model: onnx.ModelProto, key: str) -> set[str]:
     if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
         raise ValueError(f"the model's metadata {key!r} must be a list of names")
     return set(names)
+
+
+def lora_scales(model: onnx.ModelProto) -> dict[str, float]:
+    scales = bounded_json.parse(_entries(model.metadata_props).get(_SCALES_KEY, "{}"))
+    if not isinstance(scales, dict) or not all(type(x) in (int, float) for x in scales.values()):
+        raise ValueError(f"the model's metadata {_SCALES_KEY!r} must map names to numbers")
+    return scales
+
+
+def set_lora_scales(model: onnx.ModelProto, scales: Mapping[str, float]) -> None:
+    entries = _entries(model.metadata_props) | {_SCALES_KEY: json.dumps(scales)}
+    if not scales:
+        del entries[_SCALES_KEY]
+    onnx.helper.set_model_props(model, entries)
 
 
 class Notes:

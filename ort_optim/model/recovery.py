@@ -124,7 +124,7 @@ def write(
         if isinstance(outputs, str) or not (outputs is None or len(outputs)):
             raise TypeError(f"outputs must be a list of names, got {outputs!r}")
         kept = [arguments.choice("each of outputs", name, names) for name in outputs or names]
-        adapters.merge(model.graph, weights, merged)
+        adapters.merge(model, weights, merged)
         writing.keep_outputs(model.graph, list(dict.fromkeys(kept)), weights, constants)
     writing.save(model, weights, constants, path, external_data)
 

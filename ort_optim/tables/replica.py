@@ -15,11 +15,12 @@ from onnx import helper
 from ort_optim import bounded_json
 from ort_optim.atomic import FilePath
 from ort_optim.checkpoint.contents import Section, buffer_key, state_key, weights_key
+from ort_optim.checkpoint.matching import check_lora_scale
 from ort_optim.checkpoint.saved import Saved, opened
 from ort_optim.devices import ort
 from ort_optim.devices.buffers import Buffer, HostBuffer
 from ort_optim.interrupts import uninterrupted
-from ort_optim.model import storage
+from ort_optim.model import notes, storage
 from ort_optim.names import listed
 from ort_optim.tables import ids as raw
 from ort_optim.tables.exporting import METADATA_KEY, encoding, sorted_keys
@@ -111,7 +112,7 @@ class Replica:
 
     def _sources(self, saved: Saved) -> dict[str, str]:
         """The tensor of the checkpoint for each weight that it has."""
-        sources = {}
+        sources, scales = {}, notes.lora_scales(self._model)
         for name, buffer in self._weights.items():
             keys = [k for k in (weights_key(name), buffer_key(name)) if k in saved.tensors]
             if name in self._facts.get("slow", ()):
@@ -122,6 +123,7 @@ class Replica:
                 shape, fixed = saved.tensors[key].shape, slice(name in self._keys, None)
                 if shape[fixed] != buffer.shape[fixed] or len(shape) != len(buffer.shape):
                     raise ValueError(f"{name!r} is {shape} in it, and {buffer.shape} in the model")
+                check_lora_scale(name, saved.metadata, scales)
                 sources[name] = key
         trained = [name for group in saved.metadata["groups"] for name in group["parameters"]]
         known = {*self._weights, *self._facts.get("left_out", ())}

@@ -17,6 +17,7 @@ from ort_optim.checkpoint.contents import Others
 from ort_optim.graph.checks import StepOptions
 from ort_optim.graph.groups import Rules
 from ort_optim.model.adapters import LoRA
+from ort_optim.model.notes import lora_scales
 from ort_optim.model.roles import Choices
 from ort_optim.model.storage import Source
 from ort_optim.names import listed
@@ -158,10 +159,10 @@ class Trainer(Controls):
             if name not in params
         }
         moving = forward.training.statistics.keys() & fixed.keys()
+        roles, scales = forward.roles, lora_scales(forward.skeleton)
         store = Store(
             params, rules, opened, options, seed=seed, loss_scale=loss_scale, state=state,
-            others=Others(fixed, moving, forward.roles.once_trained, forward.roles.added),
-            homes=homes,
+            others=Others(fixed, moving, roles.once_trained, roles.added, scales), homes=homes,
         )  # fmt: skip
         for name in homes:  # From here on, only its shape and type are asked for.
             weights[name] = np.broadcast_to(np.zeros((), weights[name].dtype), weights[name].shape)

@@ -254,6 +254,21 @@ def test_a_refused_call_names_its_cause_and_changes_nothing(host, options, tmp_p
     assert "the gradient of 'users' is too large" in results[-1]["error"]
 
 
+def test_a_checkpoint_of_another_alpha_is_refused_both_ways(host, tmp_path):
+    trainer, other = (
+        oo.Trainer(layers(), oo.SGD(), lora=oo.LoRA(rank=2, alpha=alpha, targets=["mix"]), **ON_Y)
+        for alpha in (3, 5)
+    )
+    trainer.bundle(tmp_path / "bundle")
+    other.save(tmp_path / "theirs")
+    calls = [call("open", path=tmp_path / "bundle"), call("save", path=tmp_path / "ours")]
+    calls += [call("load", path=tmp_path / "theirs", weights_only=only) for only in (False, True)]
+    for result in host(calls)[2:]:
+        assert "alpha / rank = 2.5 in it, and 1.5 in the bundle" in result["error"]
+    with pytest.raises(ValueError, match=r"alpha / rank = 1\.5 in the checkpoint, and 2\.5"):
+        other.load(tmp_path / "ours")
+
+
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_a_step_that_is_skipped_is_counted(host, accumulate, tmp_path):
     trainer = oo.Trainer(layers(), RULES, nonfinite="skip", accumulate=accumulate, **ON_Y)

@@ -69,8 +69,8 @@ def beside_pytorch(trainer, weights, tolerance):
         )
 
 
-def lora_trainer(model, targets=("*",), **options):
-    lora = oo.LoRA(rank=2, alpha=6, targets=targets)
+def lora_trainer(model, targets=("*",), alpha=6, **options):
+    lora = oo.LoRA(rank=2, alpha=alpha, targets=targets)
     return oo.Trainer(model, oo.SGD(lr=0.3), lora=lora, **options)
 
 
@@ -92,6 +92,7 @@ def test_adapters_train_as_in_pytorch_and_merge(way, options, backend, tmp_path)
     merged = onnx.load(tmp_path / "m.onnx")
     onnx.checker.check_model(merged, full_check=True)
     assert [n.op_type for n in merged.graph.node] == [n.op_type for n in model.graph.node]
+    assert merged.metadata_props == model.metadata_props
     assert {t.name for t in merged.graph.initializer} == {t.name for t in model.graph.initializer}
     np.testing.assert_allclose(run(merged, x=X), trainer.predict({"x": X}), atol=1e-5)
 
@@ -149,6 +150,42 @@ def test_a_tied_weight_keeps_its_adapter_and_a_shared_one_merges(tmp_path):
     np.testing.assert_allclose(
         run(tmp_path / "m.onnx", ids=ids), trainer.predict({"ids": ids}), atol=1e-5
     )
+
+
+def tied():
+    text = """(int64[b] ids) => (float[b, 6] y) {
+        x = Gather(table, ids)  y = Gemm<transB = 1>(x, table) }"""
+    return parse(text, table=normal(6, 4) / 2)
+
+
+@pytest.mark.parametrize("how", [{}, {"weights_only": True}])
+def test_a_checkpoint_of_another_alpha_is_refused(how, tmp_path):
+    trainer, other, ids = lora_trainer(tied()), lora_trainer(tied(), alpha=1), {"ids": np.arange(6)}
+    trainer.step(ids, normal(6, 6) / 9)
+    trainer.save(tmp_path / "c", **how)
+    other.export(tmp_path / "m.onnx")
+    before, replica = other.predict(ids), oo.Replica(tmp_path / "m.onnx")
+    with pytest.warns(UserWarning, match="adapters of 'table' already, which keep their alpha=1$"):
+        again = lora_trainer(tmp_path / "m.onnx")
+    message = r"'table.lora_.' has alpha / rank = 3.0 in the checkpoint, and 0.5 in the model"
+    for own in (other, again):
+        with pytest.raises(ValueError, match=message):
+            own.load(tmp_path / "c", **how)
+        np.testing.assert_array_equal(own.predict(ids), before)
+    with pytest.raises(ValueError, match=message):
+        replica.apply(tmp_path / "c")
+    np.testing.assert_allclose(replica.run(None, ids)[0], before, atol=1e-6)
+
+
+def test_a_checkpoint_loads_where_either_side_does_not_know_alpha(tmp_path):
+    trainer, other, ids = lora_trainer(tied()), lora_trainer(tied()), {"ids": np.arange(6)}
+    trainer.step(ids, normal(6, 6) / 9)
+    trainer.save(tmp_path / "c")
+    plain = oo.Optimizer({n: np.array(other.params[n]) for n in other.state}, oo.SGD(lr=0.3))
+    plain.load(tmp_path / "c")
+    plain.save(tmp_path / "c")
+    other.load(tmp_path / "c")
+    np.testing.assert_array_equal(other.predict(ids), trainer.predict(ids))
 
 
 def test_adapters_of_a_half_precision_model_are_float32():

@@ -14,6 +14,19 @@ void check_tensor(const std::string& key, const Value& stored, const Declared& d
   }
 }
 
+// Under another scale, an adapter's weights make another model. Either side may not know it.
+void check_lora_scale(const std::string& name, const Json& saved, const Json& wanted) {
+  const auto scale = [&](const Json& metadata) {
+    const auto scales = metadata.find("lora_scales");
+    return scales == metadata.end() ? Json() : scales->value(name, Json());
+  };
+  const Json theirs = scale(saved), ours = scale(wanted);
+  if (!theirs.is_null() && !ours.is_null() && theirs != ours) {
+    throw Error("the adapter " + named(name) + " has alpha / rank = " + theirs.dump() +
+                " in it, and " + ours.dump() + " in the bundle");
+  }
+}
+
 const Json& group_of(const Json& groups, const Json& name) {
   for (const Json& group : groups) {
     const Json& names = group.at("parameters");
@@ -116,6 +129,7 @@ Values match_tensors(const Bundle& bundle, const Checkpoint& checkpoint, bool we
     if (source == tensors.end() && declared.offset) continue;
     if (source == tensors.end()) throw Error("it lacks " + named(key));
     check_tensor(source->first, source->second, declared);
+    check_lora_scale(declared.name, metadata, bundle.manifest.at("checkpoint"));
     found.emplace(key, source->second);
     used.insert(source->first);
   }

@@ -64,6 +64,14 @@ export function matchTensors(manifest, { metadata, tensors }, weightsOnly) {
     if (!stored && "offset" in declared) continue;
     if (!stored) throw misfit(`it lacks '${key}'`);
     checkTensor(source, stored, declared);
+    const [saved, scale] = [metadata, manifest.checkpoint].map(
+      (own) => own.lora_scales?.[declared.name],
+    );
+    if (saved != null && scale != null && saved !== scale) {
+      throw misfit(
+        `the adapter '${declared.name}' has alpha / rank = ${saved} in it, and ${scale} in the bundle`,
+      );
+    }
     found.set(key, stored.bytes);
     left.delete(source);
   }
