@@ -178,7 +178,15 @@ def after_each_tensor(monkeypatch, act):
     monkeypatch.setattr(Reader, "read_into", lambda *given: (read_into(*given), act()))
 
 
-def test_signals_wait_for_a_load_to_finish(behind, monkeypatch):
+@pytest.fixture
+def interruptible():
+    """Python's own handler of Ctrl-C, which a shell's background job starts without."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+def test_signals_wait_for_a_load_to_finish(behind, interruptible, monkeypatch):
     optimizer, _, path = behind
     seen = []
 
