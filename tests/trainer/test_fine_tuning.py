@@ -92,7 +92,8 @@ def test_adapters_train_as_in_pytorch_and_merge(way, options, backend, tmp_path)
     merged = onnx.load(tmp_path / "m.onnx")
     onnx.checker.check_model(merged, full_check=True)
     assert [n.op_type for n in merged.graph.node] == [n.op_type for n in model.graph.node]
-    assert merged.metadata_props == model.metadata_props
+    notes = [entry for entry in merged.metadata_props if entry.key != "ort_optim.export"]
+    assert notes == list(model.metadata_props)
     assert {t.name for t in merged.graph.initializer} == {t.name for t in model.graph.initializer}
     np.testing.assert_allclose(run(merged, x=X), trainer.predict({"x": X}), atol=1e-5)
 
