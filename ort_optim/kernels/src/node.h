@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 #include <initializer_list>
+#include <optional>
 #include <stdexcept>
 #include <string>
 
@@ -135,6 +136,7 @@ struct Tensor {
   void* data;
 
   size_t bytes() const {
+    if (type == Type::kByte) return shape.size();
     return shape.size() * (type == Type::kInt64 ? 8 : type == Type::kFloat ? 4 : 2);
   }
 
@@ -191,6 +193,12 @@ class Node {
     tensor.type = static_cast<Type>(type);
     tensor.data = data_of(value);
     return tensor;
+  }
+
+  // A node leaves out the inputs that it lacks. Bit `place` of its attribute `absent` says so.
+  std::optional<Tensor> optional(const char* role, int64_t absent, int place) {
+    if (absent >> place & 1 || !inputs_left()) return std::nullopt;
+    return input(role);
   }
 
   template <class T>

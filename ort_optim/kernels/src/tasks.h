@@ -15,7 +15,7 @@
 namespace ort_optim {
 
 // ONNX's element type codes.
-enum class Type : int { kFloat = 1, kInt64 = 7, kHalf = 10, kBFloat = 16 };
+enum class Type : int { kFloat = 1, kByte = 2, kInt64 = 7, kHalf = 10, kBFloat = 16 };
 
 struct Half {
   uint16_t bits;

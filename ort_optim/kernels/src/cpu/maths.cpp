@@ -3,6 +3,7 @@
 
 #include "maths.h"
 
+#include "layers/attention_loops.h"
 #include "layers/element_loops.h"
 #include "layers/matrix_loops.h"
 #include "layers/product_loops.h"
@@ -255,8 +256,9 @@ void sweep(const UpdateTask& task, int64_t begin, int64_t end) {
 const Maths ORT_OPTIM_ISA = {
     ORT_OPTIM_ISA_NAME, squares, sum_rows, sum_and_update, update, sweep_due, sweep,
     {kPanel, kTile, multiply, depthwise, depthwise_input, depthwise_weights,
-     kStrip, kBlockColumns, kMatrixScratch, multiply_matrices, batch_norm, batch_norm_gradient,
-     layer_norm, layer_norm_gradient, gelu, relu_gradient, softmax_gradient, sum_bag}};
+     kStrip, kBlockColumns, kMatrixScratch, multiply_matrices, attend,
+     batch_norm, batch_norm_gradient, layer_norm, layer_norm_gradient,
+     activate, rotate, relu_gradient, softmax_gradient, cross_entropy, sum_bag}};
 // clang-format on
 
 }  // namespace ort_optim::cpu

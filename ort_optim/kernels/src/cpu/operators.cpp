@@ -1,5 +1,7 @@
 // The operators that only the CPU has. The runtime records them, and bundles store calls of them.
 
+#include "layers/activations.h"
+#include "layers/attention.h"
 #include "layers/convolution.h"
 #include "layers/lookups.h"
 #include "layers/matrices.h"
@@ -18,13 +20,23 @@ const NamedOperator* backend::own_operators() {
       {"ConvolutionInputGradient", make<Convolve<'x'>>},
       {"ConvolutionWeightsGradient", make<Convolve<'w'>>},
       {"MatrixProduct", make<MatrixProduct>},
+      {"NarrowProduct", make<MatrixProduct>},
       {"BatchNorm", make<BatchNorm<false>>},
       {"BatchNormGradient", make<BatchNorm<true>>},
-      {"LayerNorm", make<LayerNorm<false>>},
-      {"LayerNormGradient", make<LayerNorm<true>>},
-      {"Gelu", make<Elementwise<&Layers::gelu, false>>},
-      {"GeluGradient", make<Elementwise<&Layers::gelu, true>>},
-      {"ReluGradient", make<Elementwise<&Layers::relu_gradient, true>>},
+      {"LayerNorm", make<LayerNorm<false, true>>},
+      {"LayerNormGradient", make<LayerNorm<true, true>>},
+      {"RMSNorm", make<LayerNorm<false, false>>},
+      {"RMSNormGradient", make<LayerNorm<true, false>>},
+      {"Attention", make<Attend<false>>},
+      {"AttentionGradient", make<Attend<true>>},
+      {"RotaryEmbedding", make<RotaryEmbedding>},
+      {"Gelu", make<Activate<false, false>>},
+      {"GeluGradient", make<Activate<true, false>>},
+      {"GatedActivation", make<Activate<false, true>>},
+      {"GatedActivationGradient", make<Activate<true, true>>},
+      {"CrossEntropy", make<CrossEntropy<false>>},
+      {"CrossEntropyGradient", make<CrossEntropy<true>>},
+      {"ReluGradient", make<ReluGradient>},
       {"SoftmaxGradient", make<SoftmaxGradient>},
       {},
   };

@@ -147,6 +147,27 @@ struct Thread {
     return result;
   }
 
+  // A NaN is passed over.
+  template <class Body>
+  ORT_OPTIM_INLINE float largest(int64_t width, Body body) const {
+    Floats most = Floats{} - INFINITY;
+    int64_t column = 0;
+    for (; column + kLanes <= width; column += kLanes) {
+      const Floats x = body(Wide{column});
+      most = x > most ? x : most;
+    }
+    Quad quads[kLanes / 4];
+    memcpy(quads, &most, sizeof most);
+    for (const Quad& quad : quads) quads[0] = quad > quads[0] ? quad : quads[0];
+    float result = quads[0][0];
+    for (int i = 1; i < 4; ++i) result = quads[0][i] > result ? quads[0][i] : result;
+    for (; column < width; ++column) {
+      const float x = body(Single{column});
+      result = x > result ? x : result;
+    }
+    return result;
+  }
+
   template <class T>
   ORT_OPTIM_INLINE void write(T* target, T value) const {
     *target = value;

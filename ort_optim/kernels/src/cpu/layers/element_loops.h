@@ -78,7 +78,8 @@ ORT_OPTIM_LOOP void batch_norm_gradient(const Channel& given, const float* g, co
 template <class Body>
 ORT_OPTIM_INLINE void standardize(const Normalized& n, int64_t rows, const float* x, Body body) {
   for (int64_t first = 0; first < rows * n.width; first += n.width) {
-    const float mean = Thread().sum(n.width, [&](auto at) { return at.load(x + first); }) / n.width;
+    const auto value = [&](auto at) { return at.load(x + first); };
+    const float mean = n.centered ? Thread().sum(n.width, value) / n.width : 0;
     const auto centered = [&](auto at) { return at.load(x + first) - mean; };
     const float squares =
         Thread().sum(n.width, [&](auto at) { return centered(at) * centered(at); });
@@ -90,8 +91,10 @@ ORT_OPTIM_INLINE void standardize(const Normalized& n, int64_t rows, const float
 ORT_OPTIM_LOOP void layer_norm(const Normalized& given, int64_t rows, const float* x, float* y) {
   const Normalized n = given;
   standardize(n, rows, x, [&](int64_t first, auto z, float) {
-    Thread().each(
-        n.width, [&](auto at) { at.store(y + first, z(at) * at.load(n.scale) + at.load(n.bias)); });
+    Thread().each(n.width, [&](auto at) {
+      const auto scale = at.load(n.scale);
+      at.store(y + first, n.bias ? z(at) * scale + at.load(n.bias) : z(at) * scale);
+    });
   });
 }
 
@@ -100,7 +103,7 @@ ORT_OPTIM_LOOP void layer_norm_gradient(const Normalized& given, int64_t rows, c
   const Normalized n = given;
   standardize(n, rows, x, [&](int64_t first, auto z, float inverse) {
     const auto scaled = [&](auto at) { return at.load(g + first) * at.load(n.scale); };
-    const float shift = Thread().sum(n.width, scaled) / n.width;
+    const float shift = n.centered ? Thread().sum(n.width, scaled) / n.width : 0;
     const float tilt = Thread().sum(n.width, [&](auto at) { return scaled(at) * z(at); }) / n.width;
     Thread().each(n.width, [&](auto at) {
       at.store(sums, at.load(sums) + at.load(g + first) * z(at));
@@ -121,19 +124,79 @@ ORT_OPTIM_INLINE F power_of_two(F x) {
   return x < -100 ? F{} : bit_cast<F>(bit_cast<U>(series) + (bit_cast<U>(shifted) << 23));
 }
 
-// The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun, good to 1e-7.
-ORT_OPTIM_LOOP void gelu(int64_t size, const float* x, const float* g, float* result) {
-  Thread().each(size, [&](auto at) {
-    const auto v = at.load(x);
-    const auto bell = power_of_two(v * v * -0.72134752f),
-               t = 1 / (1 + 0.23164189f * (v < 0 ? -v : v));
-    const auto tail =
+// e^x for x <= 0.
+template <class F>
+ORT_OPTIM_INLINE F exponential(F x) {
+  return power_of_two(x * 1.44269504f);
+}
+
+// Calls `use(activation(v), its slope)`.
+template <Activation kKind, class F, class Use>
+ORT_OPTIM_INLINE void with_slope(F v, Use use) {
+  if constexpr (kKind == Activation::kGelu) {
+    // The normal distribution's tail is formula 7.1.26 of Abramowitz and Stegun, good to 1e-7.
+    const F bell = power_of_two(v * v * -0.72134752f), t = 1 / (1 + 0.23164189f * (v < 0 ? -v : v));
+    const F tail =
         0.5f * bell * t *
         (0.254829592f +
          t * (-0.284496736f + t * (1.421413741f + t * (-1.453152027f + t * 1.061405429f))));
-    const auto below = v < 0 ? tail : 1 - tail;
-    at.store(result, g ? at.load(g) * (below + v * bell * 0.39894228f) : v * below);
+    const F below = v < 0 ? tail : 1 - tail;
+    use(v * below, below + v * bell * 0.39894228f);
+  } else {
+    // (1 + tanh(u)) / 2 is the sigmoid of 2u.
+    constexpr bool kCubic = kKind == Activation::kTanhGelu;
+    const F near = clamp(v, 1e3f), u = kCubic ? near * (1.59576912f + 0.07135482f * near * near) : v;
+    const F small = exponential(u < 0 ? u : -u), large = 1 / (1 + small);
+    const F sigmoid = u < 0 ? small * large : large, slope = small * large * large;
+    if constexpr (kKind == Activation::kSigmoid) return use(sigmoid, slope);
+    const F inner = kCubic ? near * (1.59576912f + 0.21406445f * near * near) : near;
+    use(v * sigmoid, sigmoid + inner * slope);
+  }
+}
+
+template <Activation kKind>
+ORT_OPTIM_LOOP void activate_as(const Activating& given, int64_t begin, int64_t end) {
+  const Activating a = given;
+  Thread().each(end - begin, [&](auto at) {
+    with_slope<kKind>(at.load(a.x + begin), [&](auto y, auto slope) {
+      const auto own = a.g ? slope * at.load(a.g + begin) : y;
+      at.store(a.result + begin, a.gated ? own * at.load(a.gated + begin) : own);
+      if (a.dgated) at.store(a.dgated + begin, y * at.load(a.g + begin));
+    });
   });
+}
+
+void activate(const Activating& a, int64_t begin, int64_t end) {
+  constexpr decltype(&activate) kLoops[] = {
+      activate_as<Activation::kGelu>, activate_as<Activation::kTanhGelu>,
+      activate_as<Activation::kSilu>, activate_as<Activation::kSigmoid>};
+  kLoops[static_cast<int>(a.kind)](a, begin, end);
+}
+
+// One row of a rotary embedding; `back`, of its gradient.
+ORT_OPTIM_LOOP void rotate(int64_t half, bool back, const float* x, const float* cos,
+                           const float* sin, float* y) {
+  const float sign = back ? 1 : -1, *early = back ? sin + half : sin, *late = back ? sin : sin + half;
+  Thread().each(half, [&](auto at) {
+    const auto first = at.load(x), second = at.load(x + half);
+    at.store(y, first * at.load(cos) + sign * second * at.load(early));
+    at.store(y + half, second * at.load(cos + half) - sign * first * at.load(late));
+  });
+}
+
+ORT_OPTIM_LOOP float cross_entropy(int64_t width, const float* x, int64_t label, float g,
+                                   float* dx) {
+  const float most = Thread().largest(width, [&](auto at) { return at.load(x); });
+  const float sum = Thread().sum(width, [&](auto at) {
+    const auto share = exponential(at.load(x) - most);
+    if (dx) at.store(dx, share);
+    return share;
+  });
+  if (dx) {
+    Thread().each(width, [&, factor = g / sum](auto at) { at.store(dx, at.load(dx) * factor); });
+    dx[label] -= g;
+  }
+  return logf(sum) - (x[label] - most);
 }
 
 ORT_OPTIM_LOOP void relu_gradient(int64_t size, const float* y, const float* g, float* result) {

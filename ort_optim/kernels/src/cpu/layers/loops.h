@@ -20,18 +20,62 @@ struct Product {
   Index i, j, k;
 };
 
-// A matrix of which one step is 1.
+// A matrix of which one step is 1, or 0 if it is broadcast.
 struct Strided {
   const float* data;
   int64_t row_step, column_step;
 };
 
-// c = a * b + bias.
+// Floats of any width, or codes of `bits` that stand for (level - zero) * scale.
+struct Stored {
+  const void* data;
+  Type type;
+  int bits, block_shift;        // A block of codes shares its scale and its zero.
+  const float *scales, *zeros;  // Without `zeros`, each is the middle code.
+  const float* levels;          // If given, there is no zero, and a byte's high code comes first.
+};
+
+// c = a * b + start. One of b's steps is 1, and they count from its element `b_first`.
 struct Matrices {
-  Strided a, b;
-  const float* bias;  // May be null.
+  Strided a;
+  Stored b;
+  int64_t b_first, b_row_step, b_column_step;
+  Strided start;  // Its data may be null.
   float* c;
   int64_t c_step, rows, columns, depth;
+};
+
+// One head of queries: see `Attention` in model/attention.py. The masks' data may be null.
+struct Head {
+  Strided mask, keep, dropout, places, first, last;
+  const float *queries, *g;
+  float *result, *dmask;  // With `g`, the result is the queries' gradient. `dmask` may be null.
+};
+
+// Every `parts`th block of rows of some heads that share their keys and values.
+struct Attention {
+  static constexpr int64_t kRows = 48, kPadding = 16;
+  int64_t rows, columns, depth, width;  // Queries, keys, and the sizes of a key and of a value.
+  float scale, hidden, masked;          // `masked` is NaN if no row counts as empty.
+  int64_t part, parts, head_count;
+  const Head* heads;
+  const float *keys, *values;
+  bool backward;
+  float *dkeys, *dvalues;
+
+  int64_t scratch() const {
+    const int64_t across = columns + 2 * kPadding, wide = depth + width + 2 * kPadding;
+    return 3 * (across + kRows) * (wide + kRows) + across;
+  }
+};
+
+enum class Activation { kGelu, kTanhGelu, kSilu, kSigmoid };
+
+// y = activation(x) * gated, or with `g` the gradients of the two. `gated` may be null.
+struct Activating {
+  Activation kind;
+  const float *x, *gated, *g;
+  float *result, *dgated;
 };
 
 // One channel of a depthwise convolution. Both planes are laid out in scratch so that
@@ -52,9 +96,10 @@ struct Channel {
 };
 
 struct Normalized {
-  const float *scale, *bias;
+  const float *scale, *bias;  // The bias may be null.
   int64_t width;
   float epsilon;
+  bool centered;
 };
 
 struct Bags {
@@ -77,6 +122,7 @@ struct Layers {
 
   int64_t strip, most_columns, matrix_scratch;  // Columns go by strips; the scratch is in floats.
   void (*multiply_matrices)(const Matrices&, float* scratch);
+  void (*attend)(const Attention&, float* scratch);
 
   void (*batch_norm)(const Channel&, const float* x, float* y, float* mean, float* variance);
   void (*batch_norm_gradient)(const Channel&, const float* g, const float* x, float mean,
@@ -86,10 +132,13 @@ struct Layers {
   void (*layer_norm_gradient)(const Normalized&, int64_t rows, const float* g, const float* x,
                               float* dx, float* sums);
 
-  // With `g`, the gradient; else the function itself.
-  void (*gelu)(int64_t size, const float* x, const float* g, float* result);
+  void (*activate)(const Activating&, int64_t begin, int64_t end);
+  void (*rotate)(int64_t half, bool back, const float* x, const float* cos, const float* sin,
+                 float* y);
   void (*relu_gradient)(int64_t size, const float* y, const float* g, float* result);
   void (*softmax_gradient)(int64_t width, const float* y, const float* g, float* result);
+  // The loss of one row. It writes `g` times its gradient to any `dx`.
+  float (*cross_entropy)(int64_t width, const float* x, int64_t label, float g, float* dx);
   void (*sum_bag)(const Bags&, int64_t begin, int64_t end, float* sum);
 };
 

@@ -9,23 +9,42 @@
 namespace ort_optim::cpu {
 
 // a * b + bias, where each of the two is a matrix with its last axis for columns, or its transpose.
-// The result keeps the other axes of an `a` that is not transposed.
+// The result keeps the other axes of an `a` that is not transposed, and the bias may have its shape.
+// See `Product` in model/products.py for the forms that b may be stored in.
 class MatrixProduct : public Operator {
  public:
   explicit MatrixProduct(const Attributes& attributes)
       : turn_a_(attributes.flag("transA", false)),
         turn_b_(attributes.flag("transB", false)),
-        workers_(attributes.integer("workers", usual_workers, 1)) {}
+        workers_(attributes.integer("workers", usual_workers, 1)),
+        absent_(attributes.integer("absent", 0)),
+        bits_(attributes.integer("bits", 0)),
+        block_(attributes.integer("block", 16, 16)),
+        rows_(attributes.integer("rows", 1, 1)),
+        columns_(attributes.integer("columns", 1, 1)) {
+    if (block_ & (block_ - 1) || bits_ & (bits_ - 1) || bits_ > 8 ||
+        std::max({rows_, columns_, block_}) > 1 << 28) {
+      throw std::invalid_argument("bits and block must be powers of two, and sizes below 2^28");
+    }
+  }
 
   void compute(Node& node) const override {
     const Tensor a = node.input("a"), b = node.input("b");
-    const Matrix left = matrix_of(a, turn_a_), right = matrix_of(b, turn_b_);
+    const std::optional<Tensor> bias = node.optional("bias", absent_, 2);
+    Stored stored{b.data, b.type, 0, 0, nullptr, nullptr, nullptr};
+    const Layout left = layout_of(a).turned(turn_a_);
+    const Layout right =
+        (bits_ ? read_codes(node, b, stored)
+               : layout_of(b.of_type({Type::kFloat, Type::kHalf, Type::kBFloat})))
+            .turned(turn_b_);
     const int64_t rows = left.rows, columns = right.columns, depth = left.columns;
     if (right.rows != depth) a.refuse("does not fit the matrix " + b.shape.text());
-    const float* bias =
-        node.inputs_left() ? node.input("bias").shaped(Shape::of({columns})).as<float>() : nullptr;
     Shape shape = turn_a_ ? Shape::of({rows, columns}) : a.shape;
     shape.sizes[shape.rank - 1] = columns;
+    const bool whole = bias && bias->shape.rank > 1;
+    const float* start =
+        bias ? bias->shaped(whole ? shape : Shape::of({columns})).as<float>() : nullptr;
+    const float* values = a.as<float>();
     float* c = node.output<float>(shape);
     if (!rows || !columns) return;
 
@@ -35,33 +54,56 @@ class MatrixProduct : public Operator {
               [&, height = height, width = width](int64_t job, int64_t, int64_t) {
                 thread_local std::vector<float> scratch(maths->layers.matrix_scratch + 64);
                 const int64_t row = job / across * height, column = job % across * width;
-                Matrices part{left.values,
-                              right.values,
-                              bias ? bias + column : nullptr,
-                              c + row * columns + column,
-                              columns,
-                              std::min(height, rows - row),
-                              std::min(width, columns - column),
-                              depth};
-                part.a.data += row * part.a.row_step;
-                part.b.data += column * part.b.column_step;
+                const int64_t step = whole ? columns : 0;
+                const Matrices part{
+                    {values + row * left.row_step, left.row_step, left.column_step},
+                    stored,
+                    column * right.column_step,
+                    right.row_step,
+                    right.column_step,
+                    {start ? start + row * step + column : nullptr, step, 1},
+                    c + row * columns + column,
+                    columns,
+                    std::min(height, rows - row),
+                    std::min(width, columns - column),
+                    depth};
                 maths->layers.multiply_matrices(part, Workspace(scratch.data()).take<float>(0));
               });
   }
 
  private:
-  struct Matrix {
-    Strided values;
-    int64_t rows, columns;
+  struct Layout {
+    int64_t rows, columns, row_step, column_step;
+
+    Layout turned(bool turn) const {
+      return turn ? Layout{columns, rows, column_step, row_step} : *this;
+    }
   };
 
-  static Matrix matrix_of(const Tensor& tensor, bool turn) {
+  static Layout layout_of(const Tensor& tensor) {
     if (!tensor.shape.rank) tensor.refuse("is no matrix");
     Shape leading = tensor.shape;
-    const int64_t columns = leading.sizes[--leading.rank], rows = leading.size();
-    const float* data = tensor.as<float>();
-    return turn ? Matrix{{data, 1, columns}, columns, rows}
-                : Matrix{{data, columns, 1}, rows, columns};
+    const int64_t columns = leading.sizes[--leading.rank];
+    return {leading.size(), columns, columns, 1};
+  }
+
+  // Each row starts a block, unless the codes stand for levels.
+  Layout read_codes(Node& node, const Tensor& b, Stored& stored) const {
+    const Tensor scales = node.input("scales");
+    const auto zeros = node.optional("zeros", absent_, 4),
+               levels = node.optional("levels", absent_, 5);
+    const int64_t step = levels ? columns_ : ceil_div(columns_, block_) * block_;
+    const auto holding = [](const Tensor& tensor, int64_t count) -> const Tensor& {
+      if (tensor.shape.size() != count) tensor.refuse("must hold " + std::to_string(count));
+      return tensor;
+    };
+    if (levels && bits_ != 4) levels->refuse("needs codes of 4 bits");
+    holding(b.of_type({Type::kByte}), ceil_div(rows_ * step * bits_, 8));
+    stored.bits = bits_, stored.block_shift = __builtin_ctzll(block_);
+    stored.scales = holding(scales, ceil_div(rows_ * step, block_)).as<float>();
+    stored.zeros = zeros ? holding(*zeros, scales.shape.size()).as<float>() : nullptr;
+    stored.levels = levels ? holding(*levels, 16).as<float>() : nullptr;
+    return {rows_, columns_, step, 1};
   }
 
   // The rows and columns of each job, for the threads to finish soonest. Every element is summed
@@ -89,6 +131,7 @@ class MatrixProduct : public Operator {
 
   bool turn_a_, turn_b_;
   int64_t workers_;  // How many threads the session has.
+  int64_t absent_, bits_, block_, rows_, columns_;
 };
 
 }  // namespace ort_optim::cpu

@@ -1,4 +1,4 @@
-// Batch and layer normalization, activations, and their gradients.
+// Batch, layer and RMS normalization, and their gradients.
 #pragma once
 
 #include <cmath>
@@ -57,8 +57,9 @@ class BatchNorm : public Operator {
   Channel channel_{};
 };
 
-// Over the last axis. A gradient takes `g` in place of the bias, and ends with a workspace.
-template <bool kGradient>
+// Over the last axis; RMSNorm unless `kCentered`. A gradient takes `g` in place of any bias, gives
+// the gradients of the scale and of a bias too, and ends with a workspace.
+template <bool kGradient, bool kCentered>
 class LayerNorm : public Operator {
  public:
   explicit LayerNorm(const Attributes& attributes)
@@ -73,9 +74,9 @@ class LayerNorm : public Operator {
                   grain = std::max(ceil_div(kGrain, width), ceil_div(rows, 64));
     const float* values = x.as<float>();
     const float* scale = node.input("scale").shaped(row).as<float>();
-    const float* other =
-        node.input(kGradient ? "g" : "bias").shaped(kGradient ? x.shape : row).template as<float>();
-    const Normalized normalized{scale, other, width, epsilon_};
+    const std::optional<Tensor> third = kGradient ? node.input("g") : node.optional("bias", 0, 2);
+    const float* other = third ? third->shaped(kGradient ? x.shape : row).as<float>() : nullptr;
+    const Normalized normalized{scale, other, width, epsilon_, kCentered};
     float* result = node.output<float>(x.shape);
     if (!kGradient) {
       return in_pieces(node.queue(), rows, grain, [&](int64_t, int64_t begin, int64_t end) {
@@ -100,40 +101,6 @@ class LayerNorm : public Operator {
 
  private:
   float epsilon_;
-};
-
-// Over the last axis, from the result `y` and its gradient.
-struct SoftmaxGradient : Operator {
-  explicit SoftmaxGradient(const Attributes&) {}
-
-  void compute(Node& node) const override {
-    const Tensor y = node.input("y");
-    const float *values = y.as<float>(), *g = node.input("g").shaped(y.shape).as<float>();
-    float* result = node.output<float>(y.shape);
-    const int64_t width = std::max<int64_t>(y.shape.rank ? y.shape.sizes[y.shape.rank - 1] : 1, 1);
-    in_pieces(node.queue(), y.shape.size(), rows_in_a_piece(width) * width,
-              [&](int64_t, int64_t begin, int64_t end) {
-                for (int64_t at = begin; at < end; at += width) {
-                  maths->layers.softmax_gradient(width, values + at, g + at, result + at);
-                }
-              });
-  }
-};
-
-// Takes `x`, and `g` for a gradient.
-template <auto Layers::* kLoop, bool kGradient>
-struct Elementwise : Operator {
-  explicit Elementwise(const Attributes&) {}
-
-  void compute(Node& node) const override {
-    const Tensor x = node.input("x");
-    const float* values = x.as<float>();
-    const float* g = kGradient ? node.input("g").shaped(x.shape).as<float>() : nullptr;
-    float* result = node.output<float>(x.shape);
-    in_pieces(node.queue(), x.shape.size(), kGrain, [&](int64_t, int64_t begin, int64_t end) {
-      (maths->layers.*kLoop)(end - begin, values + begin, g ? g + begin : g, result + begin);
-    });
-  }
 };
 
 }  // namespace ort_optim::cpu
