@@ -9,6 +9,7 @@ from ort_optim.graph.params import Param
 from ort_optim.kernels import library_path
 from ort_optim.model.adapters import LoRA
 from ort_optim.model.heads import with_head
+from ort_optim.model.joining import joined
 from ort_optim.rules import (
     SGD,
     Adagrad,
@@ -58,6 +59,7 @@ __all__ = [
     "WarmupDecayLR",
     "WarmupLR",
     "build_graph",
+    "joined",
     "library_path",
     "schedule_from_config",
     "with_head",

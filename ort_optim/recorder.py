@@ -267,7 +267,7 @@ def make_model(
     graph: onnx.GraphProto, functions: Sequence[onnx.FunctionProto] = ()
 ) -> onnx.ModelProto:
     """Wrap `graph` at the pinned IR version and opset; other domains are at version 1."""
-    domains = sorted({node.domain for node in graph.node} - {""})
+    domains = sorted({node.domain for node in edges.walk(graph.node)} - {""})
     opsets = [helper.make_opsetid("", OPSET), *(helper.make_opsetid(name, 1) for name in domains)]
     return helper.make_model(
         graph,

@@ -14,6 +14,7 @@ from onnx import helper
 from ort_optim.autodiff import losses, native, terms
 from ort_optim.autodiff.criteria import Criterion, Losses, resolve
 from ort_optim.autodiff.losses import Labels
+from ort_optim.autodiff.recomputing import Kept, Segments, kept_for_backward
 from ort_optim.autodiff.rows import Pooled, Rows
 from ort_optim.autodiff.sweep import Blocked, Sweep
 from ort_optim.autodiff.tape import Tape, UnknownRank, UnknownRankError
@@ -50,8 +51,10 @@ class Gradients:
         labels: The inputs that each of them adds.
         terms: The loss in parts, as the mode asks for them. Each has its own gradients: those of
             a mean come times its count, so that batches add up.
-        predictions: In evaluation mode, the first output of each loss.
+        predictions: If they were asked for, the outputs of each loss.
         loss_terms: Unless the mode is total, the terms of each loss, by its number and their name.
+        kept: The shapes of the forward pass's floats that the backward pass reads. A size is a
+            number, or the axes of inputs that it is at least as large as.
     """
 
     loss: Tensor
@@ -65,8 +68,9 @@ class Gradients:
     losses: dict[str, Tensor] = field(default_factory=dict)
     labels: tuple[Labels, ...] = ()
     terms: dict[str, tuple[LossTerm, dict[str, Tensor | Rows]]] = field(default_factory=dict)
-    predictions: tuple[Tensor, ...] = ()
+    predictions: tuple[tuple[Tensor, ...], ...] = ()
     loss_terms: dict[tuple[int, str], LossTerm] = field(default_factory=dict)
+    kept: Sequence[Kept] = ()
 
     @property
     def graph_inputs(self) -> list[onnx.ValueInfoProto]:
@@ -109,6 +113,7 @@ def record(
     random_key: Callable[[], Tensor] | None = None,
     ranks: Mapping[str, int] | None = None,
     fused: Collection[str] = (),
+    predicting: bool = False,
 ) -> Gradients:
     """`differentiate`, with more to choose.
 
@@ -116,15 +121,19 @@ def record(
         random_key: Records the int64 scalar that dropout draws from; by default a random one.
         ranks: Those of values for which neither inference nor the file gives one.
         fused: The operators of ours that the session will have kernels for.
+        predicting: Whether to give the predictions too.
     """
     training, evaluating = forward.training, mode == "evaluation"
-    graph = forward.model.graph if evaluating else training.graph
+    graph = forward.model.graph if evaluating and not training.evaluates else training.graph
     outputs = list(dict.fromkeys(name for criterion in criteria for name in criterion.outputs))
-    tape, checks, statistics = _taped(forward, graph, outputs, ranks)
+    read_too = [own.options.lengths for own in criteria if own.options.lengths]
+    tape, checks, statistics = _taped(forward, graph, [*outputs, *read_too], ranks)
+    tape.fused, tape.in_blocks = fused, training.in_blocks and not predicting
+    tape.trained = () if evaluating else forward.trainable
     values, labels = zip(*(losses.record(tape, criterion) for criterion in criteria), strict=True)
     shares = zip(values, (criterion.options.weight for criterion in criteria), strict=True)
     loss = reduce(Tensor.__add__, (v if weight == 1 else v * weight for v, weight in shares))
-    predictions = [tape.tensor(criterion.outputs[0]) for criterion in criteria if evaluating]
+    predictions = [[*map(tape.tensor, criterion.outputs)] for criterion in criteria if predicting]
     tape.follow()
     parts, own_parts = {"": LossTerm(loss, None)}, {}
     if mode != "total":
@@ -143,7 +152,7 @@ def record(
         # Deriving the seed from the loss orders every gradient after the whole forward pass. It
         # also stops ORT from simplifying `1 * w` into a gradient that is the weight's own memory.
         gradients = _swept(
-            forward, tape, parts, lambda: loss * 0 + (1 if scale is None else factor), fused
+            forward, tape, parts, lambda: loss * 0 + (1 if scale is None else factor)
         )
         if not any(gradients.values()):
             raise ValueError(
@@ -151,14 +160,13 @@ def record(
                 "not frozen"
             )
 
-    results = [loss, *predictions]
+    results = [loss, *(x for own in predictions for x in own)]
     for term in (*parts.values(), *own_parts.values()):
         results += [x for x in (term.value, term.count) if x is not None]
     results += [x for each in gradients.values() for g in each.values() for x in _tensors(g)]
     kept = [*(x.name for x in results), *statistics.values(), *(check.flag for check in checks)]
-    body = edges.prune(
-        layers.expanded(edges.prune(tape.recorder.nodes, kept), tape.recorder, fused), kept
-    )
+    whole = edges.prune(tape.recorder.nodes, kept)
+    body = edges.prune(layers.expanded(whole, tape.recorder, fused, training.in_blocks), kept)
     made = [name for node in body if node.domain == DOMAIN for name in node.output]
     read = {name for node in body for name in edges.reads(node)}.union(*gradients.values())
     for item in forward.model.graph.input:
@@ -182,6 +190,7 @@ def record(
         replace(
             item,
             **{role: claimed(role, getattr(item, role)) for role in ("target", "sample_weight")},
+            results=tuple(filter(None, (claimed("result", own) for own in item.results))),
         )
         for item in labels
     )
@@ -205,8 +214,9 @@ def record(
         {criterion.name: moved(value) for criterion, value in zip(criteria, values, strict=True)},
         labels,
         pieces,
-        tuple(map(moved, predictions)),
+        tuple(tuple(map(moved, own)) for own in predictions),
         {key: moved_term(term) for key, term in own_parts.items()},
+        kept_for_backward(tape, whole, [value.name for value in forward.inputs]),
     )
 
 
@@ -215,18 +225,19 @@ def _swept(
     tape: Tape,
     parts: Mapping[str, LossTerm],
     record_seed: Callable[[], Tensor],
-    fused: Collection[str],
 ) -> dict[str, dict[str, Tensor | Rows]]:
     """The gradients of each part."""
-    body = tape.forward
-    if native.LOOKUP in fused:
-        tables = [name for name, array in forward.weights.items() if array.dtype in storage.FLOATS]
-        body = native.use_kernels(tape, set(tables), native.PRODUCT in fused)
+    body, training, data = native.use_kernels(tape, tape.forward), forward.training, forward.inputs
+    run: Callable[[Sweep, Sequence[tuple[str, Tensor]]], dict[str, Tensor | Rows]] = Sweep.run
+    if training.recompute:
+        run = Segments(tape, [*tape.recorder.nodes], [own.name for own in data], training.key).sweep
     seed, sparse = record_seed(), set(forward.trainable) - forward.roles.dense
     seeds = {n: seed if term.count is None else seed * term.count for n, term in parts.items()}
     try:
         return {
-            name: Sweep(tape, body, forward.trainable, sparse).run([(term.value.name, seeds[name])])
+            name: run(
+                Sweep(tape, body, forward.trainable, sparse), [(term.value.name, seeds[name])]
+            )
             for name, term in parts.items()
         }
     except Blocked as blocked:
@@ -250,7 +261,8 @@ def _taped(
     tape = Tape(graph, results, forward.model.opset_import[0].version, ranks)
     tape.padding.update(training.padding)
     tape.bags.update(training.bags)
-    tape.outside = training.outside
+    tape.outside, tape.weights = training.outside, forward.weights
+    tape.tables = {name for name, array in forward.weights.items() if array.dtype in storage.FLOATS}
     tape.straight_through = bool(forward.roles.adapters)
     return tape, checks, statistics
 

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from ort_optim import arguments
-from ort_optim.model import storage
+from ort_optim.model import storage, text_inputs
 from ort_optim.model.recovery import Forward
 from ort_optim.recorder import Recorder, Tensor
 
@@ -20,14 +20,16 @@ _OPTIONS = {
     "mse": (),
     "bce_with_logits": ("pos_weight", "label_smoothing"),
     "cross_entropy": ("class_weight", "label_smoothing"),
+    "next_token": ("label_smoothing",),
+    "ctc": ("blank", "lengths"),
     "l1": (),
     "huber": ("delta",),
     "bpr": (),
-    "in_batch_softmax": ("temperature", "label_smoothing"),
+    "in_batch_softmax": ("temperature", "label_smoothing", "pairs"),
 }
 LOSSES = tuple(_OPTIONS)
 RANKING = ("bpr", "in_batch_softmax")  # They take no target, and may take two outputs.
-OWN, FUNCTION = "an output", "a function"  # The other kinds of a `Criterion`.
+OWN, FUNCTION, ARRAYS = "an output", "a function", "a function of arrays"  # The other kinds.
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,7 @@ class Loss:
 
     kind: one of `autodiff.LOSSES`, the name of a scalar output, or a function of recorded
         tensors: `(prediction, target)`, or `(prediction)`, with an argument for each `output`.
+        Its keyword-only arguments without defaults get the model's inputs of those names.
     output: the prediction. `"bpr"`, `"in_batch_softmax"` and a function also take several.
     weight: its factor in the total.
     class_weight: for `"cross_entropy"`, a weight for each class.
@@ -43,9 +46,13 @@ class Loss:
     pos_weight: for `"bce_with_logits"`, the weight of positives: one, or one for each column.
     delta: where `"huber"` turns from quadratic to linear.
     temperature: what `"in_batch_softmax"` divides its scores by.
+    pairs: for `"in_batch_softmax"` on one encoder: the batch's second half matches its first.
+    blank: the class of `"ctc"` that stands for no label.
+    lengths: for `"ctc"`, the output or the entry of a batch that has each sample's frames.
+    arrays: the function takes NumPy arrays, and returns the loss and the prediction's gradient.
     """
 
-    kind: str | Callable[..., Tensor]
+    kind: str | Callable[..., Any]
     _: KW_ONLY
     output: str | Sequence[str] | None = None
     weight: float = 1.0
@@ -54,6 +61,10 @@ class Loss:
     pos_weight: Any = None
     delta: float = 1.0
     temperature: float = 1.0
+    pairs: bool = False
+    blank: int = 0
+    lengths: str | None = None
+    arrays: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.kind, str) and not callable(self.kind):
@@ -65,13 +76,17 @@ class Loss:
             "pos_weight": _weights("pos_weight", self.pos_weight),
             "delta": arguments.number("delta", self.delta, positive=True),
             "temperature": arguments.number("temperature", self.temperature, positive=True),
+            "pairs": arguments.flag("pairs", self.pairs),
+            "blank": arguments.integer("blank", self.blank),
+            "arrays": arguments.flag("arrays", self.arrays),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
-        allowed = _OPTIONS.get(self.kind, ()) if isinstance(self.kind, str) else ()
+        allowed = _OPTIONS.get(self.kind, ()) if isinstance(self.kind, str) else ("arrays",)
         for option in fields(self)[3:]:
             if getattr(self, option.name) != option.default and option.name not in allowed:
                 takers = " and ".join(repr(k) for k, o in _OPTIONS.items() if option.name in o)
+                takers = takers or "a function"
                 raise ValueError(f"{option.name} is an option of {takers}, not of {self.kind!r}")
 
 
@@ -93,7 +108,7 @@ Losses: TypeAlias = (
 
 @dataclass(frozen=True)
 class Criterion:
-    """One loss of one model. `kind` is a built-in one, `OWN` or `FUNCTION`."""
+    """One loss of one model. `kind` is a built-in one, `OWN`, `FUNCTION` or `ARRAYS`."""
 
     name: str
     kind: str
@@ -101,6 +116,7 @@ class Criterion:
     outputs: tuple[str, ...]
     class_axis: int | None  # None if nothing tells, which will do up to rank 2.
     takes_target: bool
+    reads: tuple[str, ...] = ()  # Inputs of the model: for "next_token", the ids and their mask.
     # The rest follows the batch.
     soft: bool = False  # Its target holds probabilities of classes.
     target_rank: int | None = None  # For a function, unless the target is like the prediction.
@@ -112,15 +128,32 @@ class Criterion:
         return -1 if self.class_axis is None else self.class_axis
 
 
+def as_losses(loss: Losses) -> list[Loss]:
+    given: Sequence[Any] = loss if isinstance(loss, list | tuple) else [loss]
+    return [item if isinstance(item, Loss) else Loss(item) for item in given]
+
+
+def with_inputs_of(forward: Forward, loss: Losses) -> Forward:
+    """The model with any further inputs that only a loss reads."""
+    added = {item.lengths: 1 for item in as_losses(loss) if item.lengths is not None}
+    if any(item.kind == "next_token" for item in as_losses(loss)):
+        added[text_inputs.mask_of(text_inputs.tokens(forward.inputs))] = 2
+    taken = {value.name for value in (*forward.inputs, *forward.model.graph.output)}
+    declared = [
+        onnx.helper.make_tensor_value_info(name, onnx.TensorProto.INT64, [None] * rank)
+        for name, rank in added.items()
+        if name not in taken
+    ]
+    return forward.with_inputs(declared) if declared else forward
+
+
 def resolve(
     forward: Forward, loss: Losses, output: str | None, class_axis: int | None
 ) -> tuple[Criterion, ...]:
     """`output` is the prediction of each loss that names none."""
     if class_axis is not None:
         class_axis = arguments.integer("class_axis", class_axis, at_least=-32, at_most=32)
-    given: Sequence[Any] = loss if isinstance(loss, list | tuple) else [loss]
-    losses = [item if isinstance(item, Loss) else Loss(item) for item in given]
-    if not losses:
+    if not (losses := as_losses(loss)):
         raise ValueError("loss is an empty list")
     types = {value.name: value.type for value in forward.model.graph.output}
     names = list(types)
@@ -129,7 +162,9 @@ def resolve(
     if len(own) == len(losses) and output not in (None, *own):
         raise ValueError(f"output={output!r} has no use when the loss is the output {own[0]!r}")
     floats = [n for n in names if types[n].tensor_type.elem_type in storage.FLOAT_TYPES]
-    candidates = [name for name in floats if name not in own] or names
+    candidates = [n for n in floats if n not in own and not text_inputs.is_cache(n)] or names
+    candidates = ["logits"] if "next_token" in kinds and "logits" in names else candidates
+    inputs = [value.name for value in forward.inputs]
 
     criteria, taken = [], Recorder()
     for item, kind in zip(losses, kinds, strict=True):
@@ -139,15 +174,19 @@ def resolve(
         chosen = candidates[0] if chosen is None else chosen
         several = chosen if isinstance(chosen, list | tuple) else [chosen]
         outputs = tuple(str(arguments.choice("output", name, names)) for name in several)
-        if not 0 < len(outputs) <= (len(names) if kind == FUNCTION else 1 + (kind in RANKING)):
+        if not 0 < len(outputs) <= (len(names) if callable(item.kind) else 1 + (kind in RANKING)):
             raise ValueError(f"the loss {item.kind!r} cannot take the outputs {list(outputs)}")
-        takes_target = kind not in (OWN, *RANKING)
+        takes_target, reads = kind not in (OWN, *RANKING), tuple[str, ...]()
         if callable(item.kind):
-            takes_target = _takes_target(item.kind, len(outputs))
+            takes_target, reads = _arguments(item.kind, len(outputs), inputs)
+        elif kind == "next_token":
+            reads = (ids := text_inputs.tokens(forward.inputs)), text_inputs.mask_of(ids)
+            reads = tuple(name for name in reads if name in inputs)
         axis = class_axis
         if axis is None and kind == "cross_entropy":
             axis = _class_axis(forward, outputs[0], types[outputs[0]])
-        criteria.append(Criterion(taken.claim(outputs[0]), kind, item, outputs, axis, takes_target))
+        name = taken.claim(outputs[0])
+        criteria.append(Criterion(name, kind, item, outputs, axis, takes_target, reads))
     return tuple(criteria)
 
 
@@ -158,7 +197,7 @@ def _class_axis(forward: Forward, output: str, declared: onnx.TypeProto) -> int 
 def _kind(loss: Loss, outputs: Mapping[str, onnx.TypeProto]) -> str:
     """A scalar output that has the name of a built-in loss takes its place."""
     if callable(loss.kind):
-        return FUNCTION
+        return ARRAYS if loss.arrays else FUNCTION
     name = arguments.choice("loss", loss.kind, [*LOSSES, *outputs])
     if name not in LOSSES and loss.output not in (None, name):
         raise ValueError(f"output={loss.output!r} has no use when the loss is the output {name!r}")
@@ -168,20 +207,26 @@ def _kind(loss: Loss, outputs: Mapping[str, onnx.TypeProto]) -> str:
     return name if name in LOSSES else OWN
 
 
-def _takes_target(function: Callable[..., Tensor], outputs: int) -> bool:
+def _arguments(
+    function: Callable[..., Any], outputs: int, inputs: Sequence[str]
+) -> tuple[bool, tuple[str, ...]]:
+    """Whether a function takes a target, and which of the model's `inputs`."""
     if getattr(function, "__module__", "").partition(".")[0] in ("torch", "keras", "tensorflow"):
         raise TypeError(
             f"the loss {function!r} is another framework's; use one of {', '.join(LOSSES)}, or a "
             "function of recorded tensors"
         )
     signature = inspect.signature(function)
+    named = list(signature.parameters.values())
+    reads = [own.name for own in named if own.kind is own.KEYWORD_ONLY and own.default is own.empty]
+    for name in reads:
+        arguments.choice("a loss function's keyword, which names an input,", name, inputs)
     for count in (outputs, outputs + 1):
         try:
-            signature.bind(*range(count))
+            signature.bind(*range(count), **dict.fromkeys(reads))
         except TypeError:
             continue
-        named = list(signature.parameters.values())
-        return count > outputs or any(item.kind is item.VAR_POSITIONAL for item in named)
+        return count > outputs or any(own.kind is own.VAR_POSITIONAL for own in named), tuple(reads)
     raise TypeError(
         f"a loss function must take {outputs} prediction{'s' * (outputs > 1)} and perhaps a "
         f"target, but takes {signature}"

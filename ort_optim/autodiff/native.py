@@ -6,8 +6,7 @@ looks at a node of a tape, and may record another way to the same value.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -28,34 +27,28 @@ PRODUCT = "MatrixProduct"  # But a session may leave this one out.
 _NARROWEST_MATRIX = 32  # Below this, a product is mostly the padding of its tiles.
 
 
-@dataclass(frozen=True)
-class _Context:
-    tape: Tape
-    tables: Collection[str]
-    products: bool
-
-
 # Returns the node whose gradient rule applies to what it has recorded, or None for no kernel.
-_Finder = Callable[[_Context, View], onnx.NodeProto | None]
+_Finder = Callable[[Tape, View], onnx.NodeProto | None]
 
 
-def use_kernels(tape: Tape, tables: Collection[str], products: bool) -> list[onnx.NodeProto]:
-    """Change the tape's recorded nodes, and return the forward pass to differentiate."""
-    context = _Context(tape, tables, products)
-    recorded, swept, taken = [], [], set[str]()
-    for node in tape.forward:
+def use_kernels(tape: Tape, body: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """Change the recorded nodes of `body`, and return the forward pass to differentiate."""
+    if LOOKUP not in tape.fused:
+        return list(body)
+    swept, taken, replaced = [], set[str](), dict[int, list[onnx.NodeProto]]()
+    for node in body:
         if not taken.isdisjoint(node.output):
+            replaced[id(node)] = []
             continue
-        new, differentiated = [node], node
-        finder = _FINDERS.get(nodes.operator(node))
+        finder, found = _FINDERS.get(nodes.operator(node)), None
         if finder and tape.shapes.dtype(node.output[0]) is not None:
-            own, found = tape.recorder.aside(partial(finder, context, View(tape, node)))
+            own, found = tape.recorder.aside(partial(finder, tape, View(tape, node)))
             if found is not None:
-                new, differentiated = own or new, found
+                replaced[id(node)] = own or [node]
                 taken.update(found.output)
-        recorded += new
-        swept.append(differentiated)
-    tape.recorder.nodes[: len(tape.forward)] = recorded
+        swept.append(node if found is None else found)
+    recorded = tape.recorder.nodes
+    recorded[:] = [new for node in recorded for new in replaced.get(id(node), [node])]
     return swept
 
 
@@ -77,17 +70,17 @@ def _works_on_last_axis(node: View) -> bool:
     return node.attributes.get("axis", -1) in (-1, len(node.known_dims() or ()) - 1)
 
 
-def _lookup(context: _Context, node: View) -> onnx.NodeProto | None:
+def _lookup(tape: Tape, node: View) -> onnx.NodeProto | None:
     table = node.proto.input[0]
-    if table not in context.tables or not reads_rows(node) or not node.known_dims(1):
+    if table not in tape.tables or not reads_rows(node) or not node.known_dims(1):
         return None
     _kernel(node, LOOKUP, [table, node.input(1).cast(np.int64).name])
     return node.proto
 
 
-def _bags(context: _Context, node: View) -> onnx.NodeProto | None:
-    bag = context.tape.bags.get(node.y.name)
-    if bag is None or bag.table not in context.tables:
+def _bags(tape: Tape, node: View) -> onnx.NodeProto | None:
+    bag = tape.bags.get(node.y.name)
+    if bag is None or bag.table not in tape.tables:
         return None
     made = _kernel(node, "LookupBags", [bag.table, bag.indices, bag.offsets])
     made.input.extend(filter(None, [bag.weights]))
@@ -95,7 +88,7 @@ def _bags(context: _Context, node: View) -> onnx.NodeProto | None:
     return node.proto
 
 
-def _convolution(context: _Context, node: View) -> onnx.NodeProto | None:
+def _convolution(tape: Tape, node: View) -> onnx.NodeProto | None:
     """A transposed one is the gradient of a convolution from its output to its input."""
     options, dims = node.attributes, node.known_dims(1) or ()
     kernel = [size for size in dims[2:] if isinstance(size, int)]
@@ -123,7 +116,7 @@ def _convolution(context: _Context, node: View) -> onnx.NodeProto | None:
         )
         name, operands = "ConvolutionInputGradient", [shape, w, x]
     geometry = node.op("Concat", window.strides, window.dilations, start, axis=0)
-    y = context.tape.kernel(name, [geometry, *operands], [node.y.name], group=groups)[0]
+    y = tape.kernel(name, [geometry, *operands], [node.y.name], group=groups)[0]
     differentiated = nodes.copy(node.recorder.nodes[-1])
     node.recorder.nodes[-1].name, differentiated.output[:] = node.proto.name, node.proto.output
     if node.has(2):
@@ -133,15 +126,15 @@ def _convolution(context: _Context, node: View) -> onnx.NodeProto | None:
     return differentiated
 
 
-def _linear(context: _Context, node: View) -> onnx.NodeProto | None:
+def _linear(tape: Tape, node: View) -> onnx.NodeProto | None:
     """With the bias that follows, if nothing else reads the value between."""
-    tape, options, y = context.tape, node.attributes, node.y.name
+    options, y = node.attributes, node.y.name
     turned, matrix = options.get("transB", 0), _origin(node, 1)
     if (transpose := node.source(1, "Transpose")) is not None:
         turned, matrix = 1 - turned, _origin(transpose, 0)
     sizes = [size for size in tape.shapes.dims(matrix) or () if isinstance(size, int)]
     plain = (options.get("alpha", 1), options.get("beta", 1), options.get("transA", 0)) == (1, 1, 0)
-    if not (context.products and plain and len(sizes) == tape.shapes.rank(matrix) == 2):
+    if not (PRODUCT in tape.fused and plain and len(sizes) == tape.shapes.rank(matrix) == 2):
         return None
     if min(sizes) < _NARROWEST_MATRIX or not node.known_dims() or not _is_float32(node, y):
         return None
@@ -151,7 +144,7 @@ def _linear(context: _Context, node: View) -> onnx.NodeProto | None:
     if not bias and [reader.op_type for reader in tape.readers[y]] == ["Add"]:
         add = View(tape, tape.readers[y][0])
         other = _origin(add, add.proto.input[0] == y)
-        if other in context.tables and tape.shapes.dims(other) == row:
+        if other in tape.tables and tape.shapes.dims(other) == row:
             y, bias = add.y.name, [other]
     return _kernel(node, PRODUCT, [node.proto.input[0], matrix, *bias], [y], transB=turned)
 
@@ -163,14 +156,14 @@ def _origin(node: View, index: int) -> str:
     return name
 
 
-def _relu(context: _Context, node: View) -> onnx.NodeProto | None:
+def _relu(tape: Tape, node: View) -> onnx.NodeProto | None:
     """Only its gradient has a kernel."""
     if not _is_float32(node, node.y.name):
         return None
     return helper.make_node("Relu", node.proto.input, node.proto.output, domain=DOMAIN)
 
 
-def _softmax(context: _Context, node: View) -> onnx.NodeProto | None:
+def _softmax(tape: Tape, node: View) -> onnx.NodeProto | None:
     """Likewise."""
     if not _works_on_last_axis(node) or not _is_float32(node, node.y.name):
         return None

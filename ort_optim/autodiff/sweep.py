@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial, reduce
 
 import onnx
 from onnx import helper
 
+from ort_optim.autodiff import native
 from ort_optim.autodiff.dependence import is_smooth, smooth_inputs
 from ort_optim.autodiff.derivatives import DERIVATIVES
 from ort_optim.autodiff.derivatives.registry import BAG, EVERY_OUTPUT
@@ -59,13 +60,19 @@ class Sweep:
                 tables.add(node.output[0])
         self.tables = frozenset(tables)
 
-    def run(self, seeds: Sequence[tuple[str, Tensor]]) -> dict[str, Tensor | Rows]:
+    def run(
+        self,
+        seeds: Sequence[tuple[str, Tensor]],
+        before: Callable[[onnx.NodeProto], None] = lambda _: None,
+    ) -> dict[str, Tensor | Rows]:
+        """`before` is told of each node that a gradient is about to pass."""
         for name, seed in seeds:
             if name in self.sources:
                 self.parts[name].append(seed)
         for node in reversed(self.body):
             reached = [name for name in node.output if name in self.parts]
             if reached and reached[0] not in self.wanted:
+                before(node)
                 try:
                     self._pull_back(self._as_one_node(node))
                 except Unsupported as reason:
@@ -97,7 +104,7 @@ class Sweep:
         if any(name in self.parts for name in proto.output[len(outputs) :]):
             raise Unsupported("only its first output has a gradient rule")
         upstream = [self._dense(name) if name in self.parts else None for name in outputs]
-        node = Node(self.tape, proto, self.tables, self.sources, partial(_pull, self.tape))
+        node = Node(self.tape, proto, self.tables, self.sources, partial(pull, self.tape))
         results = DERIVATIVES[op_type](node, *upstream)
         gradients = results if isinstance(results, Sequence) else [results]
         for name, gradient in zip([*proto.input, *node.captured], gradients, strict=False):
@@ -118,12 +125,17 @@ class Sweep:
         return total
 
 
-def _pull(
-    tape: Tape, outputs: Sequence[Tensor], upstream: Sequence[Tensor | None], wanted: Sequence[str]
+def pull(
+    tape: Tape,
+    outputs: Sequence[Tensor],
+    upstream: Sequence[Tensor | None],
+    wanted: Sequence[str],
+    kernels: bool = False,
 ) -> Mapping[str, Tensor]:
     """Differentiate nodes that a rule has just recorded."""
     seeds = [(y.name, g) for y, g in zip(outputs, upstream, strict=False) if g is not None]
     body = tape.adopt([name for name, _ in seeds])
+    body = native.use_kernels(tape, body) if kernels else body
     try:
         gradients = Sweep(tape, body, wanted).run(seeds)
     except Blocked as inner:

@@ -14,9 +14,9 @@ from ort_optim.graph.contract import DOMAIN
 from ort_optim.ir import edges, nodes
 from ort_optim.model import storage
 from ort_optim.model.body import Body, View
-from ort_optim.model.layers import column_sums
+from ort_optim.model.layers.norms import column_sums
 from ort_optim.model.shapes import Dims, Shapes, Size, fixed_sizes
-from ort_optim.recorder import Recorder, Tensor, element_type
+from ort_optim.recorder import Recorder, Tensor, element_type, value_info
 
 # Operators whose derivative can be infinite where their own value is fine.
 _STEEP = frozenset({"Sqrt", "Pow", "Log", "Div", "Reciprocal", "ReduceLogSum"})
@@ -58,9 +58,14 @@ class Tape(Body):
         self.recorder.nodes.extend(edges.prune(graph.node, outputs))
         self.forward: list[onnx.NodeProto] = []
         self.readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
-        self._like: dict[str, str] = {}  # For each result of `kernel`, a value of its shape.
+        self.like: dict[str, str | Dims] = {}  # For each result of `kernel`, see there.
         self.straight_through = False  # Whether gradients pass activations quantized on the fly.
         self.outside: Container[str] = ()  # As in `Training`.
+        self.fused: Container[str] = ()  # The operators that the host has kernels for.
+        self.weights: Container[str] = ()
+        self.tables: Container[str] = ()  # Those that are floats.
+        self.trained: Sequence[str] = ()  # Those whose gradients will be asked for.
+        self.in_blocks = False  # Whether a loss may go through its tokens a block at a time.
         self._memos: dict[int, tuple[object, dict[tuple[Any, ...], Tensor]]] = {}
         self.follow()
 
@@ -74,6 +79,12 @@ class Tape(Body):
         for node in self.recorder.nodes[len(self.forward) :]:
             self.forward.append(node)
             self.learn(node)
+
+    def assume(self, x: Tensor, dims: Sequence[Size | None]) -> Tensor:
+        """Note what inference cannot tell of a value that has just been recorded."""
+        self.shapes.declare([value_info(x, [None] * len(dims))])
+        self.shapes.assume(x.name, dims)
+        return x
 
     def adopt(self, outputs: Sequence[str]) -> list[onnx.NodeProto]:
         """Learn of the nodes behind `outputs` that a rule has recorded, and return them."""
@@ -94,22 +105,27 @@ class Tape(Body):
 
     def type_of(self, name: str) -> onnx.TypeProto:
         """The type of a value which a kernel makes, since ORT cannot infer it."""
-        like = self._like.get(name, name)
-        dims, kind = self.shapes.dims(like), element_type(self.shapes.dtype(like) or np.float32)
+        like = self.like.get(name, name)
+        dims, dtype = (
+            (self.shapes.dims(like), self.shapes.dtype(name))
+            if isinstance(like, str)
+            else (like, None)
+        )
+        kind = element_type(dtype or np.float32)
         return helper.make_tensor_type_proto(kind, None if dims is None else fixed_sizes(dims))
 
     def kernel(
         self,
         name: str,
-        inputs: Sequence[Tensor],
-        like: Sequence[str],
+        inputs: Sequence[Tensor | None],
+        like: Sequence[str | Dims],
         workspace: bool = True,
         **attributes: Any,
     ) -> list[Tensor]:
-        """Record a node of our domain, whose results are `like` those float32 values."""
+        """Record a node of our domain, whose float32 results are `like` those values or shapes."""
         models = [*like, ""] if workspace else like
         outputs = [self.recorder.fresh(name.lower(), np.float32) for _ in models]
-        self._like.update(zip((output.name for output in outputs), models, strict=True))
+        self.like.update(zip((output.name for output in outputs), models, strict=True))
         self.recorder.node(name, inputs, outputs, domain=DOMAIN, **attributes)
         return outputs[: len(like)]
 

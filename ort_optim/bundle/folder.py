@@ -23,6 +23,7 @@ from ort_optim.checkpoint import format as checkpoint
 from ort_optim.checkpoint.contents import can_save, state_key
 from ort_optim.devices.buffers import Buffer
 from ort_optim.model import storage, writing
+from ort_optim.model.text_inputs import is_cache
 from ort_optim.notices import warn
 from ort_optim.program import accumulation, program
 from ort_optim.program.faults import BAD_LOSS
@@ -88,9 +89,8 @@ class Bundle:
         declared = {value.name: value for value in self._forward.model.graph.output}
         if isinstance(outputs, str) or outputs in ([], ()):
             raise TypeError(f"outputs must be a list of names, got {outputs!r}")
-        names = [
-            arguments.choice("each of outputs", n, list(declared)) for n in outputs or declared
-        ]
+        usual = [name for name in declared if name == prediction or not is_cache(name)]
+        names = [arguments.choice("each of outputs", n, list(declared)) for n in outputs or usual]
         self._outputs = [
             name
             for name in sorted(dict.fromkeys(names), key=lambda name: name != prediction)
@@ -220,7 +220,7 @@ class Bundle:
     ) -> dict[str, KeyedGraph]:
         store = self._store
         graphs = program.Program(objective, store.groups, store.options, fused, compact)
-        roles = {"evaluate": graphs.evaluate(details=False)}
+        roles = {"evaluate": graphs.evaluate(terms=False)}
         for number, name in enumerate(self._outputs):
             roles[f"predict{number}"] = program.predict(
                 objective.forward, store.shapes, {"prediction": name}

@@ -35,7 +35,7 @@ class Untrained:
 
     Attributes:
         saved: Those that a checkpoint holds: what steps move, and what a load or the user has set.
-        once_trained, added, separated, tied: How an older checkpoint may differ; see `Roles`.
+        once_trained, added, separated, tied, unadapted: How an older checkpoint may differ; see `Roles`.
         base: The `fingerprint` of each of the model's frozen weights.
         lora_scales: The `alpha / rank` of each tensor of an adapter.
     """
@@ -46,6 +46,7 @@ class Untrained:
     added: Collection[str] = ()
     separated: Mapping[str, str] = field(default_factory=dict)
     tied: Mapping[str, str] = field(default_factory=dict)
+    unadapted: Collection[str] = ()
     base: Mapping[str, str] = field(default_factory=dict)
     lora_scales: Mapping[str, float] = field(default_factory=dict)
 

@@ -14,15 +14,21 @@ from ort_optim.names import listed
 _PREFIX = re.compile(r"(params|buffers|rows|(state|keys|fit)/[^/]+|pending/\d+/\w+)/")
 
 
-class TiedError(ValueError):
-    """The checkpoint has trained these `copies` apart from the matrices that they are tied to."""
+class OtherRolesError(ValueError):
+    """The checkpoint has trained `copies` apart that are now tied, or an output layer's adapter."""
 
-    def __init__(self, path: str, copies: Sequence[str]) -> None:
-        super().__init__(
-            f"{path!r} does not fit: it has trained {listed(copies)} apart, and this trainer ties "
-            f"them; load it into a Trainer with untie={list(copies)}"
+    def __init__(self, path: str, copies: Sequence[str], adapters: Sequence[str]) -> None:
+        fault = (
+            f"{listed(copies)} apart, and this trainer ties them" if copies else listed(adapters)
         )
-        self.copies = copies
+        options = [f"untie={list(copies)}"] * bool(copies) + ["LoRA(targets=['*'])"] * bool(
+            adapters
+        )
+        super().__init__(
+            f"{path!r} does not fit: it has trained {fault}; load it into a Trainer with "
+            + " and ".join(options)
+        )
+        self.copies, self.adapters = copies, adapters
 
 
 def migrate(saved: Saved, live: Contents, partial: bool) -> None:
@@ -33,8 +39,9 @@ def migrate(saved: Saved, live: Contents, partial: bool) -> None:
         return weights_key(name) in saved.tensors or buffer_key(name) in saved.tensors
 
     apart = [n for n, original in untrained.tied.items() if n not in restored and holds(original)]
-    if apart and not partial:
-        raise TiedError(saved.path, apart)
+    adapters = list(filter(holds, untrained.unadapted))
+    if (apart or adapters) and not partial:
+        raise OtherRolesError(saved.path, apart, adapters)
     sources = {new: old for new, old in untrained.separated.items() if holds(old)}
     if restored or not sources or any(map(holds, untrained.separated.keys() - sources.values())):
         return

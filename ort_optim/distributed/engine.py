@@ -25,7 +25,7 @@ from ort_optim.runtime.journal import Journal
 from ort_optim.runtime.runner import Results, Runner
 from ort_optim.tables.compact import with_padding
 from ort_optim.tables.table_optimizer import StepScalars
-from ort_optim.trainer.engine import Engine, statistics_of
+from ort_optim.trainer.engine import EVALUATIONS, Engine, statistics_of
 from ort_optim.trainer.metrics import PooledLosses
 from ort_optim.trainer.plans import Batch, Plan
 
@@ -73,7 +73,7 @@ class RayEngine(Engine):
         results = self._run(role, batch, slow, journal, None)[0]
         if role == "accumulate":
             return results | summed([self.store.pending().sums, results])
-        if role == "evaluate":
+        if role in EVALUATIONS:
             return results
         key = "average", *(sums := summed([results]))
         runner = self.sessions.get(key) or Runner.open(
@@ -87,7 +87,7 @@ class RayEngine(Engine):
         program = replace(self.program(plan), fused=fused, compact=())
         if role == "gradients":
             program = replace(program, options=replace(program.options, nonfinite="allow"))
-        return program.evaluate() if role == "evaluate" else program.accumulate(False, terms=True)
+        return getattr(program, role)() if role in EVALUATIONS else program.accumulate(False, True)
 
     def _run(
         self, role: str, batch: Batch, slow: bool, journal: Journal | None, staging: Staging | None
@@ -97,7 +97,7 @@ class RayEngine(Engine):
             self.outside.rows(batch.feeds, batch.plan.data.rows, journal)
             journal = None
         pieces, cut = self._splitter.pieces(batch)
-        uncut, forced = [Piece(batch.feeds, 1)], self._always_split and role != "evaluate"
+        uncut, forced = [Piece(batch.feeds, 1)], self._always_split and role not in EVALUATIONS
         if len(pieces) > 1 and not forced and not self._is_exact(batch, cut):
             pieces = uncut
         parts, reports = self._round(role, batch.plan, pieces, slow, journal, staging)

@@ -3,17 +3,48 @@
 from __future__ import annotations
 
 import heapq
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 
 import onnx
 
 _WITH_GRAPHS = frozenset({"If", "Loop", "Scan", "SequenceMap"})
+DIFFERENTIABLE = ("If", "Scan")
 
 
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     if not node.domain and node.op_type not in _WITH_GRAPHS:  # Reading attributes is slow.
         return []
     return [item.g for item in node.attribute if item.type == onnx.AttributeProto.GRAPH]
+
+
+def walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """The nodes, each after those of its subgraphs."""
+    for node in nodes:
+        for graph in subgraphs(node):
+            yield from walk(graph.node)
+        yield node
+
+
+def graphs(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    """The graph, after all of those inside it."""
+    return [*(own for node in walk(graph.node) for own in subgraphs(node)), graph]
+
+
+def flattened(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    """To follow values through `If` and `Scan`: their subgraphs' nodes, joined by `Identity`."""
+
+    def joined(sources: Iterable[str], results: Iterable[str]) -> Iterator[onnx.NodeProto]:
+        for source, result in zip(sources, results, strict=False):
+            yield onnx.NodeProto(op_type="Identity", input=[source], output=[result])
+
+    for node in nodes:
+        if node.op_type not in DIFFERENTIABLE or node.domain:
+            yield node
+            continue
+        for graph in subgraphs(node):
+            yield from joined(node.input, (value.name for value in graph.input))
+            yield from flattened(graph.node)
+            yield from joined((value.name for value in graph.output), node.output)
 
 
 def defined(graph: onnx.GraphProto) -> list[str]:

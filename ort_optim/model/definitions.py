@@ -33,7 +33,9 @@ def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
 
 @_defines("com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu")
 def _gelu(node: View) -> Tensor:
-    return layers.gelu(_plus(node.x, node.optional(1)), node.proto.op_type == "FastGelu")
+    return layers.activations.gelu(
+        _plus(node.x, node.optional(1)), node.proto.op_type == "FastGelu"
+    )
 
 
 @_defines("Erfc")
@@ -51,7 +53,7 @@ def _root_mean_square(node: View, x: Tensor, scale: Tensor, epsilon: float) -> T
     axis, dims = node.attributes.get("axis", -1), node.known_dims()
     axes = list(range(axis, 0 if axis < 0 else len(dims or ())))
     epsilon = node.attributes.get("epsilon", epsilon)
-    y = layers.rms_norm(x.cast(np.float32), scale.cast(np.float32), epsilon, axes)[0]
+    y = layers.norms.rms_norm(x.cast(np.float32), scale.cast(np.float32), epsilon, axes)
     return y.cast(scale.dtype)
 
 
@@ -130,6 +132,26 @@ def _squeeze(node: View) -> Tensor | None:
     """ORT takes empty axes as none, and squeezes every 1. ONNX infers that nothing changes."""
     empty = node.has(1) and node.known_dims(1) == (0,)
     return node.x.op("Squeeze") if empty or node.attributes.get("axes") == [] else None
+
+
+@_defines("ScatterND")
+def _scatter_nd(node: View) -> Tensor | None:
+    """On several threads, ORT's loses updates to a repeated index. `ScatterElements` does not."""
+    reduction, depth = node.attributes.get("reduction", "none"), (node.known_dims(1) or ("",))[-1]
+    if reduction == "none" or not isinstance(depth, int):
+        return None
+    indices, sizes = node.input(1).op("Reshape", [-1, depth]), node.x.op("Shape", end=depth)
+    indices = (indices < 0).where(indices + sizes, indices)
+    rows = node.recorder.constant(0, np.int64)
+    for axis in range(depth):
+        rows = rows * sizes.op("Gather", [axis]) + indices.op("Gather", [axis], axis=1)
+    is_outside = ((indices < 0) | (indices >= sizes)).cast(np.int64).op("ReduceSum", [1]) > 0
+    flat = node.x.op("Flatten", axis=depth)
+    shape = indices.op("Shape", end=1).op("Concat", flat.op("Shape", start=1), axis=0)
+    rows = is_outside.where(flat.op("Shape", end=1), rows).op("Expand", shape)
+    updates = node.input(2).op("Reshape", shape, allowzero=1)
+    y = flat.op("ScatterElements", rows, updates, reduction=reduction)
+    return y.op("Reshape", node.x.op("Shape"))
 
 
 @_defines("Transpose")

@@ -13,7 +13,8 @@ from ort_optim.ir import edges, nodes
 from ort_optim.model.body import Body, Check, View
 from ort_optim.recorder import Tensor
 
-_LOOKUPS = ("Gather", "GatherElements", "GatherND")
+_LOOKUPS = ("Gather", "GatherElements", "GatherND", "com.microsoft.GatherBlockQuantized")
+_AXES = ("axis", "batch_dims", "gather_axis")
 _SAME_ROWS = ("Cast", "Identity", "Max")
 
 
@@ -70,7 +71,8 @@ def check_ids(
 
     def check(node: View) -> tuple[Tensor, str] | None:
         table = node.proto.input[0]
-        if table not in tables or not reads_rows(node) or node.proto.name in may_wrap:
+        is_table = table in tables or node.proto.domain
+        if not is_table or not reads_rows(node) or node.proto.name in may_wrap:
             return None
         advice = "negative_ids='wrap' counts such an id from the table's end"
         return node.input(1) < 0, f"an id for {table!r} is negative ({advice})"
@@ -83,7 +85,7 @@ def check_bounds(body: Body, data: Collection[str]) -> None:
 
     def check(node: View) -> tuple[Tensor, str]:
         indices, dims = node.input(1).cast(np.int64), node.known_dims()
-        first = node.attributes.get("axis", node.attributes.get("batch_dims", 0))
+        first = next((node.attributes[name] for name in _AXES if name in node.attributes), 0)
         count = (node.known_dims(1) or ("",))[-1] if node.proto.op_type == "GatherND" else 1
         sizes = dims[first:][:count] if dims and isinstance(count, int) else [""]
         if all(isinstance(size, int) for size in sizes):  # So that a table stays a table.

@@ -13,12 +13,13 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
+import numpy as np
 import onnx
 from onnx import helper
 
 from ort_optim.ir import edges, nodes
 from ort_optim.model import notes, opsets, storage
-from ort_optim.model.body import Body
+from ort_optim.model.body import Body, Check
 from ort_optim.model.definitions import DEFINITIONS
 from ort_optim.model.shapes import Shapes
 from ort_optim.recorder import IR_VERSION, OPSET, Recorder
@@ -37,11 +38,12 @@ def lower(
     constants: list[onnx.TensorProto],
     kept: Collection[str],
     infer: Infer | None = None,
+    never: Collection[str] = (),
 ) -> Body:
     """The nodes of `model`, which is given `inputs`, after a Constant for each of `constants`.
 
     The operators in `kept` are not replaced by ONNX's definitions. `infer` is asked about the
-    nodes of which ONNX knows nothing.
+    nodes of which ONNX knows nothing. An `If` on one of the inputs `never` checks that it is false.
     """
     opset = opset_of(model.opset_import, default=0)
     if opset < opsets.OLDEST_OPSET:
@@ -56,7 +58,7 @@ def lower(
         Shapes(inputs, [*model.graph.value_info, *model.graph.output]),
     )
     body.shapes.infer_others = infer and partial(_inferred, infer, model, body.shapes)
-    lowering = _Lowering(body, model.functions, _KEPT.union(kept))
+    lowering = _Lowering(body, model.functions, _KEPT.union(kept), never)
     lowering.extend(map(_constant, constants), opset)
     lowering.extend(edges.prune(model.graph.node, [v.name for v in model.graph.output]), opset)
     return body
@@ -90,8 +92,13 @@ def _constant(tensor: onnx.TensorProto) -> onnx.NodeProto:
 
 class _Lowering:
     def __init__(
-        self, body: Body, functions: Iterable[onnx.FunctionProto], kept: Collection[str]
+        self,
+        body: Body,
+        functions: Iterable[onnx.FunctionProto],
+        kept: Collection[str],
+        never: Collection[str],
     ) -> None:
+        self.never = never
         self.body, self.recorder, self.shapes, self.kept = body, body.recorder, body.shapes, kept
         self.functions = {(f.domain, f.name, f.overload): f for f in functions}
 
@@ -126,7 +133,7 @@ class _Lowering:
         if schema is None:
             return self._emit(node, opset)
 
-        if node.op_type == "If" and (condition := self.shapes.constant(node.input[0])) is not None:
+        if node.op_type == "If" and (condition := self._condition(node)) is not None:
             branch = nodes.attributes(node)["then_branch" if condition.item() else "else_branch"]
             body = [*map(_constant, branch.initializer), *branch.node]
             return self._inline(node, body, {}, [value.name for value in branch.output], opset)
@@ -141,6 +148,15 @@ class _Lowering:
             needed = opsets.lowest_opset(node, opset, self.shapes.types)
             self.shapes.opset = max(self.shapes.opset, needed)
         return self._emit(node, opset)
+
+    def _condition(self, node: onnx.NodeProto) -> np.ndarray | None:
+        if (name := node.input[0]) not in self.never:
+            return self.shapes.constant(name)
+        check, flag = self.recorder.aside(lambda: self.body.tensor(name).op("Reshape", []))
+        self.extend(check, OPSET)
+        message = f"{name!r} must be false for whole sequences; export the model to use its cache"
+        self.body.checks.append(Check(flag.name, node.output[0], ValueError, message))
+        return np.array(False)
 
     def _emit(self, node: onnx.NodeProto, opset: int) -> None:
         outer = self.recorder.nodes

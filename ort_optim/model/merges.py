@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 
 from ort_optim.ir import edges, nodes
-from ort_optim.model import modes
+from ort_optim.model import branches, modes
 from ort_optim.recorder import Recorder
 
 
@@ -28,15 +28,16 @@ def separate_identities(model: onnx.ModelProto, arrays: dict[str, np.ndarray]) -
     PyTorch's older exporter writes the second of two equal tensors so, such as two fresh LayerNorm
     scales. A parameter that is really shared gets no `Identity`.
     """
-    graph, copies = model.graph, []
-    outputs = {output.name for output in graph.output}
-    for index, node in reversed(list(enumerate(graph.node))):
-        merged = node.op_type == "Identity" and re.fullmatch(r"Identity_\d+", node.name)
-        merged = merged and model.producer_name == "pytorch"
-        if merged and node.input[0] in arrays and node.output[0] not in outputs:
-            arrays[node.output[0]] = arrays[node.input[0]].copy()
-            copies.append(node.output[0])
-            del graph.node[index]
+    copies = []
+    for graph in (model.graph, *branches.inner_graphs(model.graph)):
+        outputs = {output.name for output in graph.output}
+        for index, node in reversed(list(enumerate(graph.node))):
+            merged = node.op_type == "Identity" and re.fullmatch(r"Identity_\d+", node.name)
+            merged = merged and model.producer_name == "pytorch"
+            if merged and node.input[0] in arrays and node.output[0] not in outputs:
+                arrays[node.output[0]] = arrays[node.input[0]].copy()
+                copies.append(node.output[0])
+                del graph.node[index]
     return copies
 
 

@@ -133,6 +133,23 @@ def mark(graph: onnx.GraphProto, value: onnx.ValueInfoProto, parameter: bool, so
     graph.value_info.append(value)
 
 
+def settle(model: onnx.ModelProto, stored: Collection[str], parameters: Collection[str]) -> None:
+    """Put the newer exporter's list of tensors on each of them, so that graphs can be joined."""
+    graph, notes = model.graph, Notes(model)
+    declared = {value.name: value for value in (*graph.value_info, *graph.input)}
+    for name in (name for name in stored if notes.parameters and not notes.is_marked(name)):
+        value = declared.get(name) or graph.value_info.add(name=name)
+        value.metadata_props.add(key=_KIND, value="PARAMETER" if name in parameters else "BUFFER")
+    del graph.metadata_props[:]
+
+
+def put_inside(owner: onnx.NodeProto | onnx.ValueInfoProto, prefix: str) -> None:
+    """Have its notes name each module as a part of another."""
+    for entry in owner.metadata_props if prefix else ():
+        if entry.key in (_SCOPES, _FOLDED_FROM):
+            entry.value = re.sub(r"([\[ ]')(?=[^'])", rf"\g<1>{prefix}", entry.value)
+
+
 def place_in_source(node: onnx.NodeProto) -> tuple[str, str]:
     """The module and the lines that a node comes from."""
     call = call_of(node)

@@ -11,9 +11,10 @@ import numpy as np
 import onnx
 
 from ort_optim.ir import edges, nodes
-from ort_optim.model import modes, storage
+from ort_optim.model import branches, modes, storage
 from ort_optim.model.notes import Notes
 from ort_optim.names import matches
+from ort_optim.recorder import Recorder
 
 # Float inputs that only say how to compute, and get no gradient.
 SETTINGS: dict[str, Container[int]] = {
@@ -53,7 +54,9 @@ _ON_THE_WAY = (
 _GENERATED_NAME = re.compile(r"^(onnx::|val_\d|scalar_tensor|/|\d+$)|const", re.IGNORECASE)
 _LIFTED_CONSTANT = re.compile(r"/Constant(_\d+)?_output_0$")
 _PARAMETER_NAME = re.compile(r"weight|bias", re.IGNORECASE)
-_BUFFER_NAME = re.compile(r"(^|\.)(\w*inv_freq|running_mean|running_var|cos_cached|sin_cached)$")
+_BUFFER_NAME = re.compile(
+    r"(^|\.)(\w*inv_freq|running_mean|running_var|cos_cached|sin_cached|forward_basis_buffer)$"
+)
 _ELEMENTWISE = {"Add", "Sub", "Mul", "Div", "Max", "Min", "Pow", "Where", "Clip"}
 _KEEPING_INPUTS = ("Cast", "Concat", "Flatten", "Identity", "Log", "Reshape", "Slice", "Transpose")
 _LARGEST_MASK = 2**22  # In elements; saves a pass over every embedding table.
@@ -72,7 +75,7 @@ def constants(model: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> dict[
 def by_value(model: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> dict[str, str]:
     """The constants that their own name, value or marking gives away."""
     notes = Notes(model)
-    statistics = {n for node in modes.normalizations(model.graph.node) for n in node.input[3:]}
+    statistics = _statistics(model.graph)
 
     def reason(name: str, array: np.ndarray) -> str | None:
         if array.dtype not in storage.FLOATS or array.size == 0:
@@ -88,6 +91,10 @@ def by_value(model: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> dict[s
         return "a mask" if is_mask(array) else None
 
     return {name: why for name, array in arrays.items() if (why := reason(name, array))}
+
+
+def _statistics(graph: onnx.GraphProto) -> set[str]:
+    return {n for node in modes.normalizations(edges.flattened(graph.node)) for n in node.input[3:]}
 
 
 def by_use(model: onnx.ModelProto, arrays: Mapping[str, np.ndarray]) -> dict[str, str]:
@@ -123,12 +130,13 @@ def _settings(graph: onnx.GraphProto) -> dict[str, str]:
 
     `quantize_dynamic` writes the scales of an integer product as a factor after it.
     """
-    products = {n.output[0]: n.op_type for n in graph.node if n.op_type.endswith("Integer")}
-    for node in graph.node:
+    body = list(edges.flattened(graph.node))
+    products = {n.output[0]: n.op_type for n in body if n.op_type.endswith("Integer")}
+    for node in body:
         if node.op_type == "Cast" and node.input[0] in products:
             products[node.output[0]] = products[node.input[0]]
     found, ordinary = dict[str, str](), {value.name for value in graph.output}
-    for node in reversed(graph.node):
+    for node in reversed(body):
         op_type, result = nodes.operator(node), node.output[0]
         reader = found.get(result) if op_type in _ON_THE_WAY and result not in ordinary else None
         if op_type == "Mul" and node.input[0] in products:
@@ -179,7 +187,7 @@ def is_mask(array: np.ndarray) -> bool:
 def _uses(graph: onnx.GraphProto) -> dict[str, list[tuple[str, int]]]:
     """Each value's readers, as the operator and the position among its inputs."""
     uses = defaultdict(list)
-    for node in graph.node:
+    for node in edges.flattened(graph.node):
         for index, name in enumerate([*node.input, *edges.captured(node)]):
             uses[name].append((nodes.operator(node), index))
     return uses
@@ -193,7 +201,8 @@ def lift_constants(
     They are those that `trainable` names, or the likely ones if there is no float initializer.
     """
     read: dict[str, Callable[[], np.ndarray]] = {}
-    for node in model.graph.node:
+    graphs = [*branches.inner_graphs(model.graph), model.graph]
+    for node in (node for graph in graphs for node in graph.node):
         if nodes.operator(node) == "Constant" and node.attribute:
             [form, *_] = node.attribute
             if form.name == "value_floats":
@@ -216,10 +225,13 @@ def lift_constants(
                 and not is_mask(values)
             ):
                 lifted.add(name)
-        statistics = {n for node in modes.normalizations(model.graph.node) for n in node.input[3:]}
-        weights |= lifted - statistics
+        weights |= lifted - _statistics(model.graph) - set(filter(_BUFFER_NAME.search, lifted))
     arrays.update({name: reader() for name, reader in read.items() if name in lifted})
-    for index in reversed(range(len(model.graph.node))):
-        if model.graph.node[index].output[0] in lifted:
-            del model.graph.node[index]
+    names = Recorder([*arrays, *nodes.every_name(model.graph)] if lifted else ())
+    for graph in graphs if lifted else ():
+        for index in reversed(range(len(graph.node))):
+            if graph.node[index].output[0] in lifted:
+                del graph.node[index]
+        if graph is not graphs[-1]:
+            branches.keep_own_outputs(graph, names)
     return weights

@@ -6,7 +6,7 @@ import copy
 import os
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
@@ -17,6 +17,7 @@ from ort_optim.ir import edges, nodes
 from ort_optim.model import (
     adapters,
     bags,
+    joining,
     layers,
     lookups,
     modes,
@@ -34,10 +35,11 @@ from ort_optim.model.parameters import is_mask
 from ort_optim.model.recognition import recognize_layers
 from ort_optim.model.roles import ModelOptions, Roles, decide
 from ort_optim.model.sizes import measured_once
+from ort_optim.model.text_inputs import BRANCH, Default
 from ort_optim.model.widening import widened
 from ort_optim.names import listed
 from ort_optim.notices import warn
-from ort_optim.recorder import IR_VERSION, OPSET, make_model
+from ort_optim.recorder import IR_VERSION, OPSET, Recorder, make_model
 
 _LARGEST_CONSTANT = 1024  # In elements. A larger one is passed in, as a frozen weight is.
 
@@ -54,6 +56,9 @@ class Training:
         bags: The sums over bags of rows, by their outputs.
         pooled: The ids and any weights of each `nn.EmbeddingBag`, by its result.
         outside: The tables that have been cut out, in which row -1 gets no gradient either.
+        evaluates: Whether it computes what the evaluation graph does.
+        in_blocks: Whether loops may save memory. They would make a GPU wait.
+        recompute: Whether the backward pass computes most values again, and does not keep them.
     """
 
     graph: onnx.GraphProto
@@ -62,6 +67,9 @@ class Training:
     padding: Mapping[str, int]
     bags: Mapping[str, Bag]
     pooled: Mapping[str, Sequence[str]]
+    evaluates: bool
+    in_blocks: bool
+    recompute: bool
     outside: frozenset[str] = frozenset()
 
     def layers(self) -> Counter[str]:
@@ -93,6 +101,28 @@ class Forward:
     constants: dict[str, np.ndarray] = field(repr=False)
     skeleton: onnx.ModelProto = field(repr=False)
     feature_axes: Mapping[str, int | None] = field(repr=False)
+
+    def with_inputs(
+        self, added: Sequence[onnx.ValueInfoProto] = (), computed: Sequence[Default] = ()
+    ) -> Forward:
+        """The same model with further data inputs, and with some `computed` from the others."""
+        model, training = copy.deepcopy(self.model), copy.deepcopy(self.training.graph)
+        recorder = Recorder([*nodes.every_name(model.graph), *nodes.every_name(training)])
+        for own in computed:
+            recorder.node(
+                "Identity", [own.record(recorder)], [recorder.tensor(own.name, own.dtype)]
+            )
+        nodes.name_all(recorder.nodes)
+        gone = {own.name for own in computed}
+        for graph in (model.graph, training):
+            nodes.replace_all(graph, [*recorder.nodes, *graph.node])
+            for value in [value for value in graph.input if value.name in gone]:
+                graph.input.remove(value)
+            graph.input.extend(added)
+        inputs = tuple(value for value in (*self.inputs, *added) if value.name not in gone)
+        return replace(
+            self, model=model, training=replace(self.training, graph=training), inputs=inputs
+        )
 
     def save(
         self,
@@ -128,15 +158,18 @@ def write(
     path: str | os.PathLike[str],
     outputs: Sequence[str] | None,
     external_data: bool | None = None,
+    part: str | None = None,
 ) -> None:
     """`Forward.save`, for a model without tensors, which it takes over."""
     weights, constants = dict(weights), dict(constants)
+    adapters.merge(model, weights, merged)
+    if part is not None:
+        joining.keep_part(model, part, weights, constants)
     if outputs is not None or merged:
         names = [value.name for value in model.graph.output]
         if isinstance(outputs, str) or not (outputs is None or len(outputs)):
             raise TypeError(f"outputs must be a list of names, got {outputs!r}")
         kept = [arguments.choice("each of outputs", name, names) for name in outputs or names]
-        adapters.merge(model, weights, merged)
         writing.keep_outputs(model, list(dict.fromkeys(kept)), weights, constants)
     writing.save(model, weights, constants, path, external_data)
 
@@ -150,14 +183,15 @@ def recover(
     seed: int = 0,
     lazily: bool = False,
     infer: Infer | None = None,
-    check_bounds: bool = False,
+    on_gpu: bool = False,
+    whole_sequences: bool = False,
 ) -> Forward:
     """`differentiable` holds the operators that need no definition.
 
     With `loadable`, whatever a checkpoint may hold is among the weights, however small.
     Adapters start from `seed`. Loaded `lazily`, large weights are read-only maps of their files.
-    `infer` tells the types that neither ONNX nor the file does. `check_bounds` is for a device that
-    does not check indices.
+    `infer` tells the types that neither ONNX nor the file does. A model `on_gpu` checks its own
+    indices. For `whole_sequences`, a merged decoder keeps only its branch without a cache.
     """
     skeleton, arrays = storage.load(source, lazily)
     roles, graph = decide(skeleton, arrays, model_options, seed), skeleton.graph
@@ -177,7 +211,8 @@ def recover(
     tensors = [*graph.initializer, *(storage.to_proto(*item) for item in constants.items())]
     outputs, data_names = [value.name for value in graph.output], {value.name for value in data}
 
-    body = lower(skeleton, inputs, tensors, {*differentiable, *randomness.RANDOM}, infer)
+    kept_operators, never = {*differentiable, *randomness.RANDOM}, [BRANCH] * whole_sequences
+    body = lower(skeleton, inputs, tensors, kept_operators, infer, never)
     body.padding.update(notes.padding_rows(graph))
     body.parameters = weights.keys() - roles.constants.keys()
     body.masks = {
@@ -193,7 +228,7 @@ def recover(
     body.recorder.nodes = body.pruned(outputs)
     if model_options.negative_ids == "raise":
         lookups.check_ids(body, weights, data_names, notes.indexings(graph))
-    if check_bounds:
+    if on_gpu:
         lookups.check_bounds(body, data_names)
     served = body.pruned(outputs, modes.for_evaluation(body.recorder.nodes))
     evaluation = _model(skeleton, body, served, inputs)
@@ -218,7 +253,12 @@ def recover(
     results = [*outputs, *moved, *(check.flag for check in checks_of(body.checks, kept))]
     kept = measured_once(body, kept, results, {value.name for value in inputs})
     trained = _model(skeleton, body, kept, inputs, moved)
-    training = Training(trained.graph, key, statistics, body.padding, body.bags, body.pooled)
+    draws = any(key in edges.reads(node) for node in kept)
+    training = Training(
+        trained.graph, key, statistics, body.padding, body.bags, body.pooled,
+        evaluates=not (draws or modes.has_switches(graph) or modes.normalizations(served)),
+        in_blocks=not on_gpu, recompute=model_options.recompute,
+    )  # fmt: skip
 
     if rewritten or any(node.op_type == "Erfc" for node in graph.node):
         _adopt(skeleton, evaluation, stored)

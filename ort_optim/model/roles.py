@@ -9,7 +9,7 @@ import numpy as np
 import onnx
 
 from ort_optim import arguments
-from ort_optim.model import adapters, merges, modes, parameters, storage, ties
+from ort_optim.model import adapters, branches, merges, modes, parameters, storage, ties
 from ort_optim.model.adapters import Adapter, LoRA
 from ort_optim.model.calls import Calls
 from ort_optim.model.merges import Defect
@@ -29,10 +29,12 @@ class ModelOptions:
     batch_norm: str | None = None
     negative_ids: str = "raise"
     lora: LoRA | None = None
+    recompute: bool = False
 
     def __post_init__(self) -> None:
         arguments.choice("batch_norm", self.batch_norm, (None, "train", "frozen"))
         arguments.choice("negative_ids", self.negative_ids, ("raise", "wrap"))
+        arguments.flag("recompute", self.recompute)
         if not isinstance(self.lora, LoRA | None):
             raise TypeError(f"lora must be a LoRA(rank=8, ...), got {self.lora!r}")
 
@@ -43,13 +45,14 @@ class Roles:
 
     Each initializer is in one of the first three. The two mappings give the reason.
 
-    A checkpoint may be older than a decision, and the last four are what it needs to load.
+    A checkpoint may be older than a decision, and the last five are what it needs to load.
 
     Attributes:
         once_trained: Those that an earlier release trained, and this one does not.
         added: Those that it did not train, and this one does.
         separated: For each that was part of another tensor then, that tensor.
         tied: The original of each copy that was a parameter of its own then.
+        unadapted: The adapters of the output layers, which were among the default ones then.
     """
 
     trained: tuple[str, ...]
@@ -61,6 +64,7 @@ class Roles:
     added: frozenset[str]
     separated: Mapping[str, str]
     tied: Mapping[str, str]
+    unadapted: Sequence[str]
 
 
 def decide(
@@ -73,6 +77,7 @@ def decide(
             f"the exporter gave an input and a parameter the same name, {listed(clashes)}, which "
             "makes them one tensor; use ort_optim.torch.export, or give it other input_names="
         )
+    hoisted = branches.hoist(model.graph, arrays)
     lifted = parameters.lift_constants(
         model, arrays, [*model_options.trainable, *(model_options.train_only or ())]
     )
@@ -82,9 +87,8 @@ def decide(
     copies = {name: tie for name, tie in twins.items() if apart.isdisjoint((name, tie.original))}
     untied = merges.untie(model, arrays, apart - twins.keys())
     defects |= merges.defects_of_keras(model, arrays)
-    attached = (
-        adapters.attach(model, arrays, model_options.lora, seed) if model_options.lora else []
-    )
+    lora = model_options.lora
+    attached, unadapted = adapters.attach(model, arrays, lora, seed) if lora else ([], [])
     names = [*arrays, *(name for name in defects if name not in arrays)]
     floats = [name for name in names if name not in arrays or arrays[name].dtype in storage.FLOATS]
 
@@ -135,10 +139,18 @@ def decide(
         frozenset(dense),
         [replace(item, mergeable=False) if item.weight in tied else item for item in attached],
         frozenset(demoted),
-        frozenset({*lifted, *untied, *added}),
+        frozenset({*hoisted, *lifted, *untied, *added}),
         separated,
         {name: tie.original for name, tie in tied.items()},
+        unadapted,
     )
+
+
+def settled(model: onnx.ModelProto, arrays: dict[str, np.ndarray]) -> set[str]:
+    """Undo an exporter's merges in place, while its notes still hold. Returns the parameters."""
+    branches.hoist(model.graph, arrays)
+    _refuse_defects(model, _restore(model, arrays)[2])
+    return parameters.find(model, arrays)
 
 
 def _restore(

@@ -28,7 +28,12 @@ _BROADCASTING = frozenset(
     {"Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "Where"}
     | {"And", "Or", "Xor", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"}
 )
-_QUANTIZED_PRODUCT = "com.microsoft.MatMulNBits"
+# ORT's operators on blocks of codes, each with the input whose type its result has.
+_QUANTIZED = {
+    "com.microsoft.MatMulNBits": 0,
+    "com.microsoft.MatMulBnb4": 0,
+    "com.microsoft.GatherBlockQuantized": 2,
+}
 
 
 def fixed_sizes(dims: Iterable[Size | None]) -> list[int | None]:
@@ -90,7 +95,7 @@ class Shapes:
             return helper.make_value_info(name, self.types[name])
         return helper.make_tensor_value_info(name, kind, dims and [None] * len(dims))
 
-    def assume(self, name: str, dims: Dims) -> None:
+    def assume(self, name: str, dims: Sequence[Size | None]) -> None:
         """Take the shape of `name` from a check that the graph makes when it runs."""
         self._define(name, self.types[name], dims)
 
@@ -129,8 +134,8 @@ class Shapes:
             better = self._symbolic_dims(node)
             if better is None and (name not in inferred or dims is None):
                 better = dims = self._told(node, name)
-            if nodes.operator(node) == _QUANTIZED_PRODUCT:
-                kind = self.types[node.input[0]]
+            if nodes.operator(node) in _QUANTIZED:
+                kind = self.types[node.input[_QUANTIZED[nodes.operator(node)]]]
             self._define(name, kind, dims if better is None else better)
         dtype = self.dtype(node.output[0])
         if dtype is not None and not node.domain:
@@ -236,8 +241,15 @@ class Shapes:
             case "Resize" if any(node.input[3:]) and "axes" not in nodes.attributes(node):
                 if nodes.attributes(node).get("keep_aspect_ratio_policy", "stretch") == "stretch":
                     return self.sizes(node.input[3]) or None
-            case op_type if op_type == _QUANTIZED_PRODUCT and (left := self.dims(node.input[0])):
-                return [*left[:-1], nodes.attributes(node)["N"]]
+            case "com.microsoft.GatherBlockQuantized" if complete:
+                options, (*first, last) = nodes.attributes(node), shapes[0]
+                if self.dtype(node.input[0]) == np.uint8:
+                    last = last * 8 // options.get("bits", 4) if isinstance(last, int) else "?"
+                axis, table = options.get("gather_axis", 0) % len(shapes[0]), [*first, last]
+                return [*table[:axis], *shapes[1], *table[axis + 1 :]]
+            case op_type if op_type in _QUANTIZED and complete:
+                options = nodes.attributes(node)
+                return [*shapes[0][:-1], options["N" if options.get("transB", 1) else "K"]]
             case "ConstantOfShape":
                 return self.sizes(node.input[0])
             case "Reshape" if (sizes := self.sizes(node.input[1])) is not None:
@@ -258,19 +270,21 @@ class Shapes:
         x, *others = (self.dims(name) for name in node.input if name)
         if node.op_type == "BatchNorm":
             return [x, *[(1, x[1] if x else None, 1)] * 2]
-        if node.op_type == "CrossEntropy":
-            return [others[0], x]
+        if node.op_type in ("CrossEntropy", "Differentiated"):
+            return [others[0] if node.op_type == "CrossEntropy" else ()]
+        options = nodes.attributes(node)
+        if node.op_type == "NarrowProduct":
+            return [x and (*x[:-1], options["rows" if options["transB"] else "columns"])]
         known = [dims for dims in others if dims is not None]
         if x is None or len(known) < len(others):
             return [None] * len(node.output)
         if node.op_type != "Attention":
-            return [broadcast(x, *known), (*x[:-1], 1)]
-        (keys, values, *masks), options = known, nodes.attributes(node)
-        shared = [dims[:-2] for dims in (keys, values)]
+            return [broadcast(x, *known)]
+        batches = [dims[:-2] for dims in (x, *known)]
         if "groups" in options:
-            shared = [(dims[0], options["shared"] * options["groups"]) for dims in shared]
-        weights = broadcast((*broadcast(x[:-2], shared[0]), x[-2], keys[-1]), *masks)
-        return [(*broadcast(weights[:-2], shared[1]), weights[-2], values[-1]), weights]
+            heads = options["shared"] * options["groups"]
+            batches[1:3] = [(dims[0], heads) for dims in batches[1:3]]
+        return [(*broadcast(*batches), x[-2], known[1][-1])]
 
     def sliced_axes(self, node: onnx.NodeProto) -> list[int] | None:
         """The axes of a Slice node, counted from the front, if they are known."""

@@ -57,7 +57,8 @@ def widened(
             continue
         copy = _with_float32_attributes(node)
         if node.op_type != "Cast":
-            copy.input[:] = [wide(name) for name in node.input]
+            stays = 1 if node.op_type == "NarrowProduct" else None
+            copy.input[:] = [n if i == stays else wide(n) for i, n in enumerate(node.input)]
         done.append(copy)
         for index, name in enumerate(node.output):
             if name in halves and name in narrow:

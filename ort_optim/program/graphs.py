@@ -124,6 +124,9 @@ class GraphBuilder:
         """`kind` is for a value that is no tensor of numbers."""
         self._outputs[key] = tensor, kind
 
+    def forget_outputs(self) -> None:
+        self._outputs.clear()
+
     def finish(
         self,
         checks: Sequence[tuple[Tensor, Check]] = (),

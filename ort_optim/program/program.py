@@ -11,6 +11,7 @@ import numpy as np
 
 from ort_optim.autodiff import Forward, Gradients, Rows
 from ort_optim.autodiff.backward import Mode
+from ort_optim.autodiff.criteria import ARRAYS
 from ort_optim.checkpoint.contents import buffer_key
 from ort_optim.graph.build import StepGraph
 from ort_optim.graph.checks import StepOptions
@@ -116,14 +117,32 @@ class Program:
         Accumulator(builder, self.objective.forward, self.compact, scale, False).add(recorded)
         return builder.finish(recorded.checks)
 
-    def evaluate(self, details: bool = True) -> KeyedGraph:
-        """The loss in evaluation mode. The `details` are its terms and the predictions."""
-        builder, recorded, _ = self._recorded("evaluation", details)
-        for number, prediction in enumerate(recorded.predictions if details else ()):
-            builder.output(f"prediction/{number}", prediction)
+    def evaluate(self, terms: bool = True) -> KeyedGraph:
+        """The loss in evaluation mode."""
+        builder, recorded, _ = self._recorded("evaluation", terms)
         return builder.finish(recorded.checks)
 
-    def _recorded(self, mode: Mode, terms: bool) -> tuple[GraphBuilder, Gradients, Tensor | None]:
+    def score(self) -> KeyedGraph:
+        """`evaluate`, with the first output of each loss N as `prediction/N`."""
+        builder, recorded, _ = self._recorded("evaluation", True, predicting=True)
+        for number, outputs in enumerate(recorded.predictions):
+            builder.output(f"prediction/{number}", outputs[0])
+        return builder.finish(recorded.checks)
+
+    def outputs(self, training: bool) -> KeyedGraph:
+        """Just output I of each loss N on arrays, as `prediction/N/I`. Dropout is the step's."""
+        builder, recorded, _ = self._recorded("total" if training else "evaluation", False, True)
+        builder.forget_outputs()
+        for number, criterion in enumerate(self.objective.criteria):
+            for index, x in enumerate(
+                recorded.predictions[number] if criterion.kind == ARRAYS else ()
+            ):
+                builder.output(f"prediction/{number}/{index}", x)
+        return builder.finish(recorded.checks)
+
+    def _recorded(
+        self, mode: Mode, terms: bool, predicting: bool = False
+    ) -> tuple[GraphBuilder, Gradients, Tensor | None]:
         """A graph so far as the losses and the new statistics, and the loss scale that it used.
 
         With `terms`, it gives what pools the losses of several batches: for each term of the
@@ -137,8 +156,9 @@ class Program:
 
         scale = builder.input("loss_scale", np.float32) if self.options.loss_scale else None
         recorded = self.objective.record(
-            builder.recorder, mode, scale=scale, random_key=random_key, fused=self.fused
-        )
+            builder.recorder, mode, scale=scale, random_key=random_key, fused=self.fused,
+            predicting=predicting,
+        )  # fmt: skip
         builder.may_read(recorded.graph_inputs)
         builder.declared += recorded.declared
         builder.output("loss", recorded.loss)

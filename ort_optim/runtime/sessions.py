@@ -16,6 +16,7 @@ from ort_optim.devices import ort
 from ort_optim.devices.base import Device
 from ort_optim.devices.cpu import core_count
 from ort_optim.graph.contract import DOMAIN
+from ort_optim.ir import edges
 from ort_optim.kernels import Library
 
 T = TypeVar("T")
@@ -87,7 +88,7 @@ class Sessions:
             count = self.threads or core_count()
             keys = ["workers"] if pool else ["workers", "threads"]
             told = [helper.make_attribute(key, count) for key in keys]
-            for node in model.graph.node:
+            for node in edges.walk(model.graph.node):
                 if node.domain == DOMAIN and node.op_type in self.fused:
                     node.attribute.extend(told)
         cost = _SHARE + len(model.graph.input)

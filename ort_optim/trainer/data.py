@@ -18,6 +18,7 @@ from ort_optim.runtime.gradients import INT64, Array, reshaped
 from ort_optim.runtime.progress import PartlyWrittenError
 from ort_optim.tables.placement import Placement
 from ort_optim.trainer.batches import Columns, Values, as_mapping
+from ort_optim.trainer.memory import ADVICE
 
 
 @dataclass(frozen=True)
@@ -120,8 +121,10 @@ def explaining(tables: Mapping[str, str]) -> Iterator[None]:
         raise
     except Exception as error:  # ORT's errors share no other base.
         failure = re.search(
-            r"running (\w+) node\. Name:'(.*?)' Status Message: (.*)", str(error), re.S
+            r".*running (\w+) node\. Name:'(.*?)' Status Message: (.*)", str(error), re.S
         )
+        if failure and re.search("Failed to allocate|bad_alloc|out of memory", failure[3]):
+            raise MemoryError(f"there is not enough memory for this batch. {ADVICE}") from error
         if failure is None or re.search("allocat|CUDA|CUBLAS|CUDNN", failure[3]):
             raise
         op_type, node, message = failure.groups()

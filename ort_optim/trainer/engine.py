@@ -30,6 +30,8 @@ from ort_optim.tables.outside import ExternalTables
 from ort_optim.tables.placement import Placement
 from ort_optim.trainer.plans import Batch, Plan
 
+EVALUATIONS = ("evaluate", "score")
+
 
 class Engine:
     """Trains and evaluates on checked batches, with a store's weights, in this process.
@@ -106,7 +108,7 @@ class Engine:
     def run(
         self, role: str, batch: Batch, slow: bool = False, journal: Journal | None = None
     ) -> Results:
-        """Run the program's graph `accumulate`, `gradients` or `evaluate`, which change nothing.
+        """Run `accumulate`, `gradients` or one of `EVALUATIONS`, which change nothing.
 
         With a `journal`, new ids get rows. The results have a status only if the batch is skipped.
         """
@@ -124,9 +126,32 @@ class Engine:
         self.note_losses(plan, results["losses" if "losses" in results else "loss"])
         return results
 
+    def with_array_losses(self, batch: Batch, training: bool, slow: bool = False) -> Batch:
+        """The batch with what its losses on arrays make of a first pass through the model."""
+        if not batch.functions or batch.is_empty():
+            return batch
+        plan, store, key = batch.plan, self.store, ("outputs", training, batch.plan.key)
+        runner: Runner = self.sessions.get(key) or Runner.open(
+            self.sessions, key, self.program(plan).outputs(training)
+        )
+        store.tensors.ready()
+        with store.tentatively() if store.keys and training else nullcontext() as journal:
+            results = runner.run(
+                self.values(batch.feeds, plan.data.rows, slow, journal) | self.scalars()
+            )
+        if status := int(results.get("status", 0)):
+            raise runner.faults.error(status)
+        feeds = dict(batch.feeds)
+        for number, function in batch.functions.items():
+            count = len(plan.objective.criteria[number].outputs)
+            arrays = function(*(results[f"prediction/{number}/{i}"] for i in range(count)))
+            declared = plan.objective.outline.labels[number].results
+            feeds |= {value.name: array for value, array in zip(declared, arrays, strict=True)}
+        return batch._replace(feeds=feeds)
+
     def graph_key(self, role: str, plan: Plan) -> Hashable:
         options = self.store.options
-        return role, plan.key, role != "evaluate" and (options.loss_scale, options.finite)
+        return role, plan.key, role not in EVALUATIONS and (options.loss_scale, options.finite)
 
     def note_losses(self, plan: Plan, losses: Any) -> None:
         each = [losses] if type(losses) is float else np.ravel(losses).tolist()

@@ -13,18 +13,17 @@ from ort_optim.atomic import FilePath
 from ort_optim.devices.buffers import Buffer
 from ort_optim.ir import edges
 from ort_optim.model import recovery
-from ort_optim.model.writing import Streamed, Values
+from ort_optim.model.writing import Streamed, Values, as_array
 from ort_optim.tables.exporting import METADATA_KEY, with_raw_ids
 from ort_optim.trainer.engine import Engine
 
 
-def export(engine: Engine, path: FilePath, outputs: Sequence[str] | None, slow: bool) -> None:
+def export(
+    engine: Engine, path: FilePath, outputs: Sequence[str] | None, slow: bool, part: str | None
+) -> None:
     """Inside `Store.reading`."""
     forward, store, placement = engine.forward, engine.store, engine.outside.placement
-    weights: dict[str, Values] = {
-        name: _streamed(buffer, forward.weights[name].dtype)
-        for name, buffer in engine.weights(slow).items()
-    }
+    weights = current(engine, slow)
     facts: dict[str, Any] = {
         "checkpoints": sorted({s.checksum for s in store.changes.at(store.version())}),
         "set": sorted(store.untrained.saved - forward.training.statistics.keys()),
@@ -48,7 +47,18 @@ def export(engine: Engine, path: FilePath, outputs: Sequence[str] | None, slow: 
     model.metadata_props.extend(kept)
     if facts := {key: value for key, value in facts.items() if value}:
         model.metadata_props.add(key=METADATA_KEY, value=json.dumps({"version": 1, **facts}))
-    recovery.write(model, weights, constants, forward.roles.adapters, path, outputs)
+    recovery.write(model, weights, constants, forward.roles.adapters, path, outputs, part=part)
+
+
+def current(engine: Engine, slow: bool = False) -> dict[str, Values]:
+    """The weights, in the file's types."""
+    given = engine.forward.weights
+    return {name: _streamed(own, given[name].dtype) for name, own in engine.weights(slow).items()}
+
+
+def array_of(engine: Engine, name: str) -> np.ndarray:
+    """One of those, on the host."""
+    return as_array(_streamed(engine.store.tensor(name), engine.forward.weights[name].dtype))
 
 
 def _streamed(buffer: Buffer, dtype: np.dtype) -> Streamed:

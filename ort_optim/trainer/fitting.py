@@ -56,7 +56,7 @@ class Loop:
 
     store: Store
     step: Callable[[Any, Any, Any], tuple[float, Batch]]
-    evaluate: Callable[[Any, Any, Any], tuple[Results | None, Batch]]
+    evaluate: Callable[..., tuple[Results | None, Batch]]
     conform: Callable[[Any, Any, Any], Batch]
     flush: Callable[[], object]
     metrics: Metrics
@@ -166,7 +166,7 @@ class Loop:
         """The loss is that of one batch with all the samples."""
         losses, criteria = PooledLosses(), None
         for item in source:
-            results, batch = self.evaluate(*unpacked(item))
+            results, batch = self.evaluate(*unpacked(item), scored=bool(self.metrics.names))
             if results is not None:
                 self.metrics.add(results, batch)
                 losses.add(results)

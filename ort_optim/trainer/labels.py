@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from itertools import zip_longest
 from typing import Any, TypeAlias
 
@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 
 from ort_optim.autodiff import Gradients
-from ort_optim.autodiff.criteria import FUNCTION, OWN, Criterion
+from ort_optim.autodiff.criteria import ARRAYS, FUNCTION, OWN, Criterion
 from ort_optim.devices.base import Device
 from ort_optim.model.storage import DTYPES
 from ort_optim.names import listed
@@ -20,6 +20,7 @@ from ort_optim.trainer.batches import Columns, Values, as_mapping
 # The fields of a `Criterion` that follow the batch: `soft`, `target_rank` and `weight_rank`.
 Form: TypeAlias = tuple[bool, int | None, int | None]
 USUAL: Form = (False, None, None)
+LABELS = "labels"  # Where Hugging Face's collators put those of "next_token".
 
 
 def named_columns(*given: Any) -> list[str]:
@@ -49,7 +50,12 @@ class BatchLabels:
         sample_weight: Any,
     ) -> None:
         self._batch = batch
-        targets, weights = _targets(criteria, target), _weights(criteria, sample_weight)
+        targets, weights = _targets(criteria, target, batch), _weights(criteria, sample_weight)
+        self.functions = {
+            number: self._bound(criterion, targets.get(criterion.name))
+            for number, criterion in enumerate(criteria)
+            if criterion.kind == ARRAYS
+        }
         self._targets: list[Values | None] = []
         self._weights: list[Values | None] = []
         forms = []
@@ -62,6 +68,16 @@ class BatchLabels:
             self._targets.append(y)
             self._weights.append(w)
         self.forms: tuple[Form, ...] = tuple(forms)
+
+    def _bound(self, criterion: Criterion, target: Any) -> Callable[..., list[np.ndarray]]:
+        """A loss on arrays gets its target as it was given, whatever that is."""
+        given = [self._read("", target).array if isinstance(target, str) else target]
+        inputs = {name: self._read("", name).array for name in criterion.reads}
+        function = criterion.options.kind
+        assert callable(function)
+        return lambda *predictions: _checked(
+            function(*predictions, *given[: criterion.takes_target], **inputs), predictions
+        )
 
     def _read(self, what: str, given: Any) -> Values:
         in_table = isinstance(self._batch, Columns) and type(given) is not np.ndarray
@@ -82,6 +98,18 @@ class BatchLabels:
                 if declared is not None and values is not None:
                     feeds[declared.name] = conformed(declared, values, device)
         return feeds
+
+
+def _checked(result: Any, predictions: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """What a loss on arrays has returned: a number, and a gradient or a list of them."""
+    if not isinstance(result, tuple | list) or len(result) != 2 or np.size(result[0]) != 1:
+        raise TypeError("a loss on arrays must return (loss, gradient), where the loss is a number")
+    gradients = [result[1]] if len(predictions) == 1 else result[1]
+    arrays = [np.array(own, np.float32, order="C") for own in gradients]
+    found, wanted = ([list(own.shape) for own in side] for side in (arrays, predictions))
+    if found != wanted:
+        raise ValueError(f"the loss's gradients must have the shapes {wanted}, got {found}")
+    return [np.array(result[0], np.float32).reshape(()), *arrays]
 
 
 def _form(
@@ -138,7 +166,7 @@ def _by_name(
     return {name: given[key] for name, key in keys.items() if key in given}
 
 
-def _targets(criteria: Sequence[Criterion], target: Any) -> dict[str, Any]:
+def _targets(criteria: Sequence[Criterion], target: Any, batch: Container[str]) -> dict[str, Any]:
     takers = [criterion for criterion in criteria if criterion.takes_target]
     if not takers:
         if target is None:
@@ -151,7 +179,8 @@ def _targets(criteria: Sequence[Criterion], target: Any) -> dict[str, Any]:
     in_order = isinstance(target, list | tuple) and len(target) == len(takers) > 1
     if in_order and shared:  # Else it may be one target, as a list of its samples.
         in_order = all(isinstance(item, str) or getattr(item, "shape", ()) for item in target)
-    if isinstance(target, Mapping):
+    is_opaque = len(takers) == 1 and takers[0].kind == ARRAYS
+    if isinstance(target, Mapping) and not is_opaque:
         found = _by_name("the target", target, takers, strict=True)
     elif in_order:
         found = dict(zip(names, target, strict=True))
@@ -165,6 +194,8 @@ def _targets(criteria: Sequence[Criterion], target: Any) -> dict[str, Any]:
             "names, or in a list in that order"
         )
     for criterion in takers:
+        if found.get(criterion.name) is None and criterion.kind == "next_token":
+            found[criterion.name] = LABELS if LABELS in batch else criterion.reads[0]
         if found.get(criterion.name) is None:
             where = f" on {criterion.name!r}" if len(criteria) > 1 else ""
             raise ValueError(f"the loss {criterion.options.kind!r}{where} needs a target")

@@ -10,9 +10,10 @@ from typing import Any
 import numpy as np
 
 from ort_optim import arguments
-from ort_optim.autodiff.criteria import Criterion
-from ort_optim.autodiff.losses import IGNORE_INDEX
+from ort_optim.autodiff.classes import IGNORE_INDEX
+from ort_optim.autodiff.criteria import ARRAYS, Criterion
 from ort_optim.names import listed
+from ort_optim.runtime.gradients import Array
 from ort_optim.runtime.runner import Results
 from ort_optim.trainer.plans import Batch
 
@@ -31,7 +32,7 @@ class Metrics:
     def __init__(self, metrics: Any, criteria: Sequence[Criterion]) -> None:
         self._criteria, self._chosen = criteria, dict[str, _Metric]()
         self._seen: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
-        losses = {c.name: index for index, c in enumerate(criteria) if c.takes_target}
+        losses = {c.name: i for i, c in enumerate(criteria) if c.takes_target and c.kind != ARRAYS}
         for key, given in (
             metrics.items() if isinstance(metrics, Mapping) else [(None, metrics or ())]
         ):
@@ -64,8 +65,11 @@ class Metrics:
         for name, metric in self._chosen.items():
             criterion, given = self._criteria[metric.loss], targets[metric.loss]
             assert given is not None
-            target = np.array(given if isinstance(given, np.ndarray) else given.read())
-            pair = results[f"prediction/{metric.loss}"], target.reshape(given.shape)
+            pair = results[f"prediction/{metric.loss}"], _on_host(given)
+            if criterion.kind == "next_token":
+                real = _on_host(batch.feeds[criterion.reads[1]])[:, -given.shape[1] :] != 0
+                counted = real[:, 1:] & real[:, :-1] & (pair[1][:, 1:] != IGNORE_INDEX)
+                pair = pair[0][:, :-1][counted], pair[1][:, 1:][counted]
             if isinstance(metric.measure, str):
                 logits = criterion.kind == "bce_with_logits" and not labels[metric.loss].probability
                 pair = _scores(metric.measure, criterion, logits, *pair)
@@ -114,6 +118,10 @@ class PooledLosses:
         return sum(c.options.weight * x for c, x in zip(criteria, self.each(criteria), strict=True))
 
 
+def _on_host(array: Array) -> np.ndarray:
+    return np.array(array if isinstance(array, np.ndarray) else array.read()).reshape(array.shape)
+
+
 def _joined(name: str, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[np.ndarray]:
     """Where the batches' sequences differ in length, each position becomes a sample."""
     for axes in range(1, 1 + min(max(array.ndim, 1) for array in pairs[0])):
@@ -129,6 +137,8 @@ def _scores(
     metric: str, criterion: Criterion, logits: bool, prediction: np.ndarray, target: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """What a built-in metric compares: two arrays of one shape."""
+    if criterion.kind == "ctc":
+        raise ValueError(f"{metric} is not defined for ctc; pass a function that decodes")
     if criterion.kind != "cross_entropy" and prediction.size == target.size:
         prediction = prediction.reshape(target.shape)
         if metric == "accuracy" and criterion.kind == "bce_with_logits":

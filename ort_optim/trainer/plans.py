@@ -2,17 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import ChainMap
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from types import MappingProxyType
+from typing import Any, NamedTuple, cast
+
+import numpy as np
 
 from ort_optim.autodiff.dependence import reached
 from ort_optim.autodiff.tape import Tape, UnknownRankError
 from ort_optim.ir import edges
+from ort_optim.model import text_inputs
 from ort_optim.program.objective import Objective
 from ort_optim.runtime.gradients import Array
+from ort_optim.trainer.batches import Columns, Values, as_mapping
 from ort_optim.trainer.data import DataInputs, Feeding, checked_batch
-from ort_optim.trainer.labels import USUAL, BatchLabels, Form, named_columns
+from ort_optim.trainer.labels import LABELS, USUAL, BatchLabels, Form, named_columns
+from ort_optim.trainer.memory import Footprint
 
 # From the names of a model's values and a batch, to the ranks of those values.
 Probe = Callable[[Sequence[str], Mapping[str, Any]], Mapping[str, int]]
@@ -25,13 +32,18 @@ class Plan:
     key: Hashable
     objective: Objective
     data: DataInputs
+    footprint: Footprint
 
 
 class Batch(NamedTuple):
-    """A batch as a graph takes it. `feeds` holds the data and the labels."""
+    """A batch as a graph takes it. `feeds` holds the data and the labels.
+
+    `functions` has each loss on arrays, by its number: from predictions to the `results` it adds.
+    """
 
     plan: Plan
     feeds: dict[str, Array]
+    functions: Mapping[int, Callable[..., list[np.ndarray]]] = MappingProxyType({})
 
     def targets(self) -> list[Array | None]:
         """The target array of each loss, or None where a loss takes none."""
@@ -63,6 +75,10 @@ class Plans:
         self._objective, self._feeding = objective, feeding
         given = feeding.placement.sites.forward if feeding.placement else objective.forward
         self.inputs = dict.fromkeys(value.name for value in given.inputs)
+        self._tokens = next(
+            (c.reads[0] for c in objective.criteria if c.kind == "next_token"), None
+        )
+        self.defaults = text_inputs.defaults(given.inputs, self._tokens is not None)
         self._outputs = [name for criterion in objective.criteria for name in criterion.outputs]
         self._usual = (USUAL,) * len(objective.criteria)
         self._plans: dict[Hashable, Plan] = {}
@@ -79,7 +95,7 @@ class Plans:
         forward = self._objective.forward
         tape = Tape(forward.model.graph, self._outputs, forward.model.opset_import[0].version)
         shapes, read = tape.shapes, {name for node in tape.forward for name in edges.reads(node)}
-        read.update(self._outputs)
+        read.update(self._outputs, *(criterion.reads for criterion in self._objective.criteria))
         self._unranked = [
             name
             for name, kind in shapes.types.items()
@@ -92,8 +108,26 @@ class Plans:
         smooth = reached(tape.forward, self._outputs, shapes.dtype)
         return [name for name in forward.trainable if name in smooth]
 
+    def completed(self, inputs: Any, labels: Collection[str] = ()) -> Mapping[str, Any]:
+        """A batch by name, with a language model's inputs that follow from its ids."""
+        named = checked_batch(inputs, self.inputs, [*labels, *[LABELS] * bool(self._tokens)])
+        if not self.defaults or not (missing := text_inputs.missing(self.defaults, named)):
+            return named
+        shapes = {
+            ids: Values(f"input {ids!r}", named[ids], False).shape
+            for ids in {own.ids for own in self.defaults.values()}
+            if ids in named
+        }
+        for ids in (ids for ids, shape in shapes.items() if len(shape) != 2):
+            raise ValueError(
+                f"input {ids!r} must have shape [batch, tokens], got {list(shapes[ids])}"
+            )
+        added = {n: (own := self.defaults[n]).array(*shapes[own.ids]) for n in missing}
+        both = ChainMap(added, cast(dict, named))
+        return Columns(both, [*named, *added]) if isinstance(named, Columns) else both
+
     def batch(self, inputs: Any, target: Any, sample_weight: Any, probe: Probe) -> Batch:
-        named = checked_batch(inputs, self.inputs, named_columns(target, sample_weight))
+        named = self.completed(inputs, named_columns(target, sample_weight))
         plan = self.usual or self._for_ranks(named, probe)
         feeds, criteria = plan.data.conform(named), plan.objective.criteria
         labels = BatchLabels(criteria, plan.objective.outline, named, target, sample_weight)
@@ -101,7 +135,23 @@ class Plans:
             plan = self._for_forms(plan, labels.forms)
         feeds |= labels.feeds(plan.objective.outline, self._feeding.device)
         self.latest = plan
-        return Batch(plan, feeds)
+        return Batch(plan, feeds, labels.functions)
+
+    def for_hosts(self, objective: Objective, example: Sequence[Any] | None) -> Objective:
+        """For "next_token", a host gives what `example` has: by default, ids and their masks."""
+        if self._tokens is None:
+            return objective
+        inputs, target = example or ([name for name in self.defaults if "mask" in name], None)
+        given = inputs if example is None else as_mapping(inputs) or ()
+        computed = [own for name, own in self.defaults.items() if name not in given]
+        has_labels = target is not None or LABELS in given
+        criteria = [
+            replace(own, takes_target=has_labels) if own.kind == "next_token" else own
+            for own in objective.criteria
+        ]
+        return replace(
+            objective, forward=objective.forward.with_inputs((), computed), criteria=criteria
+        )
 
     def _for_ranks(self, inputs: Mapping[str, Any], probe: Probe) -> Plan:
         # A rank can follow from the inputs' ranks, and from which of their sizes are 1.
@@ -124,4 +174,6 @@ class Plans:
         return self._plans[key]
 
     def _plan(self, key: Hashable, objective: Objective) -> Plan:
-        return Plan(key, objective, DataInputs(objective.outline.inputs, self._feeding))
+        outline, on_host = objective.outline, self._feeding.device.kind == "cpu"
+        footprint = Footprint(outline.kept if on_host else ())
+        return Plan(key, objective, DataInputs(outline.inputs, self._feeding), footprint)

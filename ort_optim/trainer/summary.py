@@ -62,7 +62,9 @@ def layer_lines(forward: Forward, criteria: Sequence[Criterion] = ()) -> Iterato
     """The layers that train as one node each. All else trains operator by operator."""
     found = forward.training.layers()
     found.update(
-        "CrossEntropy" for c in criteria if c.kind in ("cross_entropy", "in_batch_softmax")
+        "CrossEntropy"
+        for c in criteria
+        if c.kind in ("cross_entropy", "next_token", "in_batch_softmax")
     )
     if found:
         yield from table("Whole layers", [(name, str(count)) for name, count in found.items()])

@@ -9,14 +9,14 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ort_optim import arguments
+from ort_optim import arguments, interrupts
 from ort_optim.atomic import FilePath
-from ort_optim.autodiff.criteria import OWN, Losses
+from ort_optim.autodiff.criteria import ARRAYS, OWN, Losses, as_losses, with_inputs_of
 from ort_optim.autodiff.forward import prepared
 from ort_optim.bundle.folder import Bundle
 from ort_optim.checkpoint.contents import Untrained, fingerprint
 from ort_optim.checkpoint.matching import LoadOptions
-from ort_optim.checkpoint.migration import TiedError
+from ort_optim.checkpoint.migration import OtherRolesError
 from ort_optim.devices import ort
 from ort_optim.devices.base import Device
 from ort_optim.graph.checks import StepOptions
@@ -39,8 +39,8 @@ from ort_optim.runtime.tensors import moved_to
 from ort_optim.runtime.watched import writable
 from ort_optim.tables.keys import Keys
 from ort_optim.tables.placement import Placement, TableOptions
-from ort_optim.trainer import exporting, fitting, predictions, summary
-from ort_optim.trainer.data import Feeding, checked_batch, explaining
+from ort_optim.trainer import adapter_files, exporting, fitting, predictions, summary
+from ort_optim.trainer.data import Feeding, explaining
 from ort_optim.trainer.engine import Engine
 from ort_optim.trainer.metrics import Metrics
 from ort_optim.trainer.plans import Batch, Plans
@@ -59,6 +59,7 @@ class Trainer(Controls):
     loss: a name such as `"cross_entropy"`, a `Loss`, a scalar output, a function, or a list.
     accumulate: how many calls of `step` make one update.
     lora: train low-rank adapters, and leave the model's own weights frozen.
+    recompute: keep only each block's input for the backward pass, and compute the rest again.
     frozen: names or globs of initializers not to train.
     trainable: initializers or `Constant` nodes to train although they look like constants.
     train_only: train none but these; `frozen` still subtracts.
@@ -100,6 +101,7 @@ class Trainer(Controls):
         loss: Losses = "mse",
         accumulate: int = 1,
         lora: LoRA | None = None,
+        recompute: bool = False,
         frozen: Sequence[str] = (),
         trainable: Sequence[str] = (),
         train_only: Sequence[str] | None = None,
@@ -127,7 +129,7 @@ class Trainer(Controls):
         options, opened = StepOptions(nonfinite, clip_norm, clip_value), open_device(device)
         model_options = ModelOptions(
             frozen=frozen, trainable=trainable, train_only=train_only, untie=untie, dense=dense,
-            batch_norm=batch_norm, negative_ids=negative_ids, lora=lora,
+            batch_norm=batch_norm, negative_ids=negative_ids, lora=lora, recompute=recompute,
         )  # fmt: skip
         if isinstance(state, Mapping):  # It may be another trainer's.
             state = {
@@ -142,10 +144,14 @@ class Trainer(Controls):
         placed = bool(table_options) or self._SHARDED
         forward = prepared(
             model, model_options, loadable=True, seed=seed, lazily=placed, infer=ort.output_types,
-            check_bounds=self._has_a_gpu(opened),
+            on_gpu=self._has_a_gpu(opened),
+            whole_sequences=any(own.kind == "next_token" for own in as_losses(loss)),
         )  # fmt: skip
-        # Only for a checkpoint that has trained tied weights apart.
-        self._arguments = given if forward.roles.tied and not self._SHARDED else None
+        forward = with_inputs_of(forward, loss)
+        if self._SHARDED and any(own.arrays for own in as_losses(loss)):
+            raise ValueError("a loss on arrays cannot run on workers; use Trainer")
+        roles = forward.roles  # A checkpoint may need others; see `_load`.
+        self._arguments = given if (roles.tied or roles.unadapted) and not self._SHARDED else None
         base = _fingerprints(forward)
         placement = None
         if placed:
@@ -188,10 +194,9 @@ class Trainer(Controls):
             if name not in params
         }
         moving = forward.training.statistics.keys() & fixed.keys()
-        roles = forward.roles
         untrained = Untrained(
-            fixed, moving, roles.once_trained, roles.added, roles.separated, roles.tied, base,
-            lora_scales(forward.skeleton),
+            fixed, moving, roles.once_trained, roles.added, roles.separated, roles.tied,
+            roles.unadapted, base, lora_scales(forward.skeleton),
         )  # fmt: skip
         store = Store(
             params, rules, opened, options, seed=seed, loss_scale=loss_scale, state=state,
@@ -300,7 +305,12 @@ class Trainer(Controls):
             self._arguments = None
         with store.lock, store.writing(), explaining(self._tables):
             batch = self._batch(inputs, target, sample_weight)
-            return self._engine.step(batch, self._accumulate), batch
+            return self._engine.step(self._for_training(batch), self._accumulate), batch
+
+    def _for_training(self, batch: Batch) -> Batch:
+        if not self._SHARDED:
+            batch.plan.footprint.require_room(batch.feeds)
+        return self._engine.with_array_losses(batch, training=True)
 
     def evaluate(
         self, inputs: Any, target: Any = None, sample_weight: Any = None, *, slow: bool = False
@@ -312,11 +322,15 @@ class Trainer(Controls):
         return float(results["loss"])
 
     def _evaluate(
-        self, inputs: Any, target: Any, sample_weight: Any, slow: bool = False
+        self, inputs: Any, target: Any, sample_weight: Any, slow: bool = False, scored: bool = False
     ) -> tuple[Results | None, Batch]:
         with self._store.lock, self._store.reading(), explaining(self._tables):
             batch = self._batch(inputs, target, sample_weight)
-            return None if batch.is_empty() else self._engine.run("evaluate", batch, slow), batch
+            batch, role = (
+                self._engine.with_array_losses(batch, False, slow),
+                "score" if scored else "evaluate",
+            )
+            return None if batch.is_empty() else self._engine.run(role, batch, slow), batch
 
     def gradients(
         self, inputs: Any, target: Any = None, sample_weight: Any = None
@@ -329,7 +343,7 @@ class Trainer(Controls):
         with store.lock, store.writing() if store.keys else store.reading():
             store.require_ready()
             with explaining(self._tables):
-                batch = self._batch(inputs, target, sample_weight)
+                batch = self._for_training(self._batch(inputs, target, sample_weight))
                 return (0.0, {}) if batch.is_empty() else self._engine.gradients(batch)
 
     def apply(self, grads: Mapping[str, Any] | None = None) -> bool:
@@ -374,24 +388,26 @@ class Trainer(Controls):
         )  # fmt: skip
         try:
             return loop.run(batches, validation, epochs, callback)
-        except TiedError:
+        except OtherRolesError:
             assert checkpoint is not None
             self.load(checkpoint)
             return replace(loop, store=self._store).run(batches, validation, epochs, callback)
 
     def _load(self, path: FilePath, options: LoadOptions) -> dict[str, str]:
-        """A new trainer opens its model again, untied, for a checkpoint that needs that."""
+        """A new trainer opens its model again, for a checkpoint that needs other options."""
         try:
             return super()._load(path, options)
-        except TiedError as error:
+        except OtherRolesError as error:
             if self._arguments is None or any(self._store.version()):
                 raise
             given = {**self._arguments, "untie": [*self._arguments["untie"], *error.copies]}
-        untied, store = Trainer(**given), self._store
-        untied._store.options = store.options
-        untied._store.resume(store.contents().progress)
-        left_out = untied._load(path, options)
-        vars(self).update(vars(untied))
+            if error.adapters:
+                given["lora"] = replace(given["lora"], targets=["*"])
+        other, store = Trainer(**given), self._store
+        other._store.options = store.options
+        other._store.resume(store.contents().progress)
+        left_out = other._load(path, options)
+        vars(self).update(vars(other))
         return left_out
 
     def predict(self, inputs: Any, output: str | None = None, *, slow: bool = False) -> np.ndarray:
@@ -402,18 +418,50 @@ class Trainer(Controls):
         store, output = self._store, output or self._prediction
         arguments.choice("output", output, self._outputs)
         with store.lock, store.reading(), explaining(self._tables):
-            batch = checked_batch(inputs, self._plans.inputs)
-            return self._predictions.run(output, batch, slow)
+            return self._predictions.run(output, self._plans.completed(inputs), slow)
 
     def export(
-        self, path: FilePath, *, outputs: Sequence[str] | None = None, slow: bool = False
+        self,
+        path: FilePath,
+        *,
+        outputs: Sequence[str] | None = None,
+        part: str | None = None,
+        slow: bool = False,
     ) -> None:
         """Write the evaluation model with the current weights, past 2 GB into `<path>.data`.
 
-        With `outputs` it has only those, and only the inputs that they need.
+        With `outputs` it has only those, and only the inputs that they need. Of a model from
+        `joined`, `part` is `"encoder"` or `"decoder"`, for a file like the one that was given.
         """
         with self._store.lock, self._store.reading():
-            exporting.export(self._engine, path, outputs, slow)
+            exporting.export(self._engine, path, outputs, slow, part)
+
+    def export_adapter(
+        self,
+        path: FilePath,
+        *,
+        base: FilePath | None = None,
+        rename: Callable[[str], str] | None = None,
+    ) -> None:
+        """Write the adapters, and whatever else trains: a folder for PEFT, or an `.onnx_adapter`.
+
+        base: for the latter, where to write the model that ORT's `LoraAdapter` runs it on.
+        rename: for PEFT, from the file's name for a module to PyTorch's, if the two differ.
+        """
+        with self._store.lock, self._store.reading():
+            adapter_files.export(self._engine, path, base, rename)
+
+    def load_adapter(self, path: FilePath, *, rename: Callable[[str], str] | None = None) -> None:
+        """Take the weights that PEFT or `export_adapter` wrote. The rules' state stays as it is."""
+        with self._store.lock:
+            with self._store.reading():
+                values = adapter_files.read(self._engine, path, rename)
+
+            def assign() -> None:
+                for name, array in values.items():
+                    self.params[name] = array
+
+            interrupts.uninterrupted(assign)
 
     def bundle(
         self, folder: FilePath, *, outputs: Sequence[str] | None = None, example: Any = None
@@ -421,7 +469,8 @@ class Trainer(Controls):
         """Write all that the JavaScript and C++ hosts need to go on from here.
 
         outputs: those that a host can predict, and that its exported model has.
-        example: a batch, as for `fit`, if hosts are to give sample weights or soft labels.
+        example: a batch, as for `fit`, if hosts are to give sample weights or soft labels; or,
+            for `"next_token"`, anything other than ids and their mask.
         """
         placement = self._engine.outside.placement
         if placement and placement.keys:
@@ -429,6 +478,8 @@ class Trainer(Controls):
                 f"a bundle cannot carry the raw ids of {listed(placement.keys)}; leave out keys=, "
                 "and give the host row numbers"
             )
+        if any(own.kind == ARRAYS for own in self._criteria):
+            raise ValueError("a bundle cannot carry a loss on arrays, which is Python code")
         with self._store.lock, self._store.reading(), explaining(self._tables):
             plan = self._plans.usual
             if example is not None:
@@ -436,10 +487,11 @@ class Trainer(Controls):
             if plan is None:
                 raise ValueError("only a batch tells the ranks in this model; pass example=")
             uncut = placement.sites.forward if placement else self._forward
+            given = None if example is None else fitting.unpacked(example)[:2]
+            objective = self._plans.for_hosts(replace(plan.objective, forward=uncut), given)
             Bundle(
-                self._store, replace(plan.objective, forward=uncut), self._accumulate,
-                self._prediction, outputs, self._tables,
-            ).write(folder)  # fmt: skip
+                self._store, objective, self._accumulate, self._prediction, outputs, self._tables
+            ).write(folder)
 
 
 def _fingerprints(forward: Forward) -> dict[str, str]:

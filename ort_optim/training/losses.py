@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ort_optim.autodiff.losses import IGNORE_INDEX
+from ort_optim.autodiff.classes import IGNORE_INDEX
 from ort_optim.autodiff.probabilities import before_sigmoid, before_softmax, checked_class_axis
 from ort_optim.ir import nodes
 from ort_optim.model.axes import feature_axis, studied

@@ -65,7 +65,7 @@ BATCH = "n, a, b = BatchNormalization<training_mode=1>(w, scale, bias, mean, var
         (GELU, "y = Mul(q, half)", "t = Mul(q, half) y = Add(t, e)", True),
         (NORM, "", "", True),
         (NORM, "c, two", "w, two", False),
-        (NORM, "w, last", "w, first", False),
+        (NORM, "q, last", "q, first", False),
         (NORM, "y = Add(s, bias)", "t = Add(s, bias) y = Mul(t, r)", True),
         (BATCH, "", "", True),
         (BATCH, "y = Relu(n)", "t = Relu(n) y = Mul(t, n)", True),

@@ -166,7 +166,7 @@ def test_sizes_that_are_products_of_free_ones(sizes, factor):
     assert_close(gradients["w"], (spread * x).sum((0, 1)))
 
 
-def test_a_deeper_stack_of_masked_attention_adds_one_sum_a_layer():
+def test_a_deeper_stack_of_masked_attention_adds_no_sums():
     """Sizes that the mask has been broadcast into must still be known to be equal."""
 
     def sums(depth):
@@ -182,4 +182,4 @@ def test_a_deeper_stack_of_masked_attention_adds_one_sum_a_layer():
         nodes = Step(parse(text, w=normal(4, 4))).model.graph.node
         return sum("noop_with_empty_axes" in str(node) for node in nodes)
 
-    assert sums(4) - sums(2) == 2
+    assert sums(4) == sums(2) > 0

@@ -118,8 +118,12 @@ export class Graphs {
   /** @param {any} cause */
   #explained(cause) {
     const message = String(cause?.message);
-    if (/alloc|memory/i.test(message) || !message.includes("OrtRun")) return cause;
-    const node = / node\. Name:'(.*?)' Status Message: /s.exec(message)?.[1] ?? "";
+    if (/alloc|memory/i.test(message)) {
+      const advice = "write the bundle with recompute=True, or with accumulate= for smaller batches";
+      return new Error(`there is not enough memory for this batch; ${advice}`, { cause });
+    }
+    if (!message.includes("OrtRun")) return cause;
+    const node = /.* node\. Name:'(.*?)' Status Message: /s.exec(message)?.[1] ?? "";
     const index = /(?:out of data bounds, idx=|invalid index found, index = )(-?\d+)/.exec(message);
     if (index && node.includes(" must ")) return new RangeError(node, { cause });
     const { lookups } = this.#manifest;

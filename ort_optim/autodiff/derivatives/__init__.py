@@ -14,6 +14,8 @@ from ort_optim.autodiff.derivatives import (  # noqa: F401 - Importing a family 
     recurrent,
     reductions,
     resizing,
+    sampling,
+    spectra,
     windows,
 )
 from ort_optim.autodiff.derivatives.registry import DERIVATIVES as DERIVATIVES

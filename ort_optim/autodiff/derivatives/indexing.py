@@ -8,7 +8,7 @@ from ort_optim.autodiff.derivatives.layout import pad_to_input
 from ort_optim.autodiff.derivatives.registry import BAG, derivative
 from ort_optim.autodiff.rows import Pooled, Rows
 from ort_optim.autodiff.tape import Node, Unsupported
-from ort_optim.recorder import Tensor
+from ort_optim.recorder import Tensor, count_up_to
 
 
 def _from_zero(indices: Tensor, size: Tensor) -> Tensor:
@@ -97,11 +97,38 @@ def gather_nd(node: Node, g: Tensor) -> Tensor | Rows:
 
 @derivative("ScatterND", "ScatterElements")
 def scatter(node: Node, g: Tensor) -> list[Tensor | None]:
-    options = dict(node.attributes)
-    reduction, indices = options.pop("reduction", "none"), node.input(1)
-    if reduction not in ("none", "add"):
-        raise Unsupported(f"its reduction is {reduction!r}")
-    updates = g.op(node.proto.op_type.replace("Scatter", "Gather"), indices, **options)
+    """Values that tie for a maximum or a minimum share its gradient, as in PyTorch."""
+    options, op_type = dict(node.attributes), node.proto.op_type
+    reduction, (data, indices, updates) = options.pop("reduction", "none"), node.inputs
+
+    def picked(x: Tensor) -> Tensor:
+        return x.op(op_type.replace("Scatter", "Gather"), indices, **options)
+
+    def scattered(x: Tensor, values: Tensor, how: str) -> Tensor:
+        return x.op(op_type, indices, values, reduction=how, **options)
+
+    if reduction == "add":
+        return [g, None, picked(g)]
     if reduction == "none":
-        g = g.op(node.proto.op_type, indices, node.tape.zeros(node.proto.input[2]), **options)
-    return [g, None, updates]
+        return [scattered(g, node.tape.zeros(node.proto.input[2]), "none"), None, picked(g)]
+    if reduction == "mul":
+        is_zero = updates.equals(0).cast(np.float32)
+        factors, zeros = updates + is_zero, picked(scattered(node.zeros(), is_zero, "add"))
+        others = picked(scattered(g * data, factors, "mul")) / factors
+        return [scattered(g, updates, "mul"), None, zeros.equals(is_zero).where(others, 0)]
+    kept, won = (x.cast(np.float32) for x in (data.equals(node.y), updates.equals(picked(node.y))))
+    share = g / scattered(kept, won, "add")
+    return [share * kept, None, picked(share) * won]
+
+
+@derivative("TensorScatter")
+def tensor_scatter(node: Node, g: Tensor) -> list[Tensor]:
+    rank, axis, shape = len(node.dims()), node.axis(-2), node.shape(1)
+    places = count_up_to(shape.op("Gather", [axis])).op("Reshape", [-1] + [1] * (rank - 1 - axis))
+    if node.has(2):
+        places += node.input(2).op("Reshape", [-1] + [1] * (rank - 1))
+    if node.attributes.get("mode") == "circular":
+        places %= node.shape().op("Gather", [axis])
+    places, zeros = places.op("Expand", shape), node.tape.zeros(node.proto.input[1])
+    kept = g.op("ScatterElements", places, zeros, axis=axis)
+    return [kept, g.op("GatherElements", places, axis=axis)]

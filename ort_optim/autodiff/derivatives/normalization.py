@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from ort_optim.autodiff.derivatives.registry import derivative
 from ort_optim.autodiff.tape import Node, Unsupported
-from ort_optim.model.layers import standardized
+from ort_optim.model.layers.norms import standardized
 from ort_optim.recorder import Tensor
 
 

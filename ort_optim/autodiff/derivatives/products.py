@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from ort_optim.autodiff.derivatives.registry import derivative
 from ort_optim.autodiff.tape import Node, Unsupported
 from ort_optim.ir import nodes
 from ort_optim.model.shapes import Dims, broadcast, explicit
-from ort_optim.recorder import Tensor
+from ort_optim.recorder import Tensor, count_up_to
 
 
 @derivative("Gemm")
@@ -89,3 +91,13 @@ def einsum(node: Node, g: Tensor) -> list[Tensor]:
             gradient = gradient.op("Expand", node.shape(index))
         gradients.append(gradient)
     return gradients
+
+
+@derivative("Det")
+def determinant(node: Node, g: Tensor) -> Tensor:
+    """ONNX has no inverse. A cofactor is the determinant with its row replaced by a unit vector."""
+    steps = count_up_to(node.x.op("Shape", start=-1))
+    identity = steps.op("Unsqueeze", [1]).equals(steps)
+    units = identity.cast(np.float32).op("Unsqueeze", [1])
+    replaced = identity.op("Unsqueeze", [1, 3]).where(units, node.x.op("Unsqueeze", [-4, -3]))
+    return replaced.op("Det") * g.op("Unsqueeze", [-2, -1])

@@ -55,26 +55,3 @@ def integer_product(node: Node, g: Tensor) -> Tensor:
     levels = levels - node.input(3).cast(np.float32) if node.has(3) else levels
     dx = g.op("Flatten", axis=-1).op("Gemm", levels, transB=1)
     return node.reshape_to(dx) / node.tape.tensor(source.proto.output[1])
-
-
-@derivative("com.microsoft.MatMulNBits")
-def packed_product(node: Node, g: Tensor) -> list[Tensor | None]:
-    depth, width, block = (node.attributes[name] for name in ("K", "N", "block_size"))
-    bits, blocks = node.attributes.get("bits", 4), -(-depth // block)
-    if node.has(4) or 8 % bits:
-        raise Unsupported("it has group indices, or values that straddle bytes")
-
-    def unpacked(index: int) -> Tensor:
-        """[N, values], from bytes that hold the earlier value in their lower bits."""
-        packed = node.input(index).cast(np.float32).op("Reshape", [width, -1, 1])
-        digits = (packed * np.float32(2.0 ** -np.arange(0, 8, bits))).op("Floor")
-        return (digits - (digits * 2.0**-bits).op("Floor") * 2**bits).op("Reshape", [width, -1])
-
-    zero: Tensor | float = 2.0 ** (bits - 1)
-    if node.has(3):
-        points = node.input(3) if node.input(3).dtype == np.float32 else unpacked(3)
-        zero = points.op("Reshape", [width, -1, 1]).op("Slice", [0], [blocks], [1])
-    levels = unpacked(1).op("Reshape", [width, blocks, block]) - zero
-    weights = (levels * node.input(2).op("Reshape", [width, blocks, 1])).op("Reshape", [width, -1])
-    dx = g.op("MatMul", weights.op("Slice", [0], [depth], [1]))
-    return [dx, None, None, None, None, node.sum_to(g, 5) if node.has(5) else None]

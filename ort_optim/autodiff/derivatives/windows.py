@@ -8,7 +8,7 @@ from ort_optim.autodiff.derivatives.registry import derivative
 from ort_optim.autodiff.tape import Node, Unsupported
 from ort_optim.graph.coalesce import filled
 from ort_optim.model.windows import Window
-from ort_optim.recorder import Tensor
+from ort_optim.recorder import Tensor, count_up_to
 
 
 def _window(node: Node) -> Window:
@@ -138,3 +138,14 @@ def global_max_pool(node: Node, g: Tensor) -> Tensor:
 def global_lp_pool(node: Node, g: Tensor) -> Tensor:
     p = node.attributes.get("p", 2)
     return node.y.equals(0).where(0, g * node.x.op("Sign") * (abs(node.x) / node.y) ** (p - 1))
+
+
+@derivative("Col2Im")
+def columns_to_image(node: Node, g: Tensor) -> Tensor:
+    """A convolution with each unit kernel takes the blocks out again."""
+    block = node.input(2)
+    steps = count_up_to(block.op("ReduceProd"))
+    units = steps.op("Unsqueeze", [1]).equals(steps).cast(np.float32)
+    planes = g.op("Reshape", node.op("Concat", [-1, 1], node.input(1), axis=0))
+    kernels = units.op("Reshape", node.op("Concat", [-1, 1], block, axis=0))
+    return node.reshape_to(planes.op("Conv", kernels, **node.attributes))

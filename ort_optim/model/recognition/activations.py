@@ -5,6 +5,7 @@ from __future__ import annotations
 from ort_optim.graph.contract import DOMAIN
 from ort_optim.model import layers
 from ort_optim.model.body import View
+from ort_optim.model.layers.activations import CUBIC, TANH_SCALE
 from ort_optim.model.recognition.algebra import Formula
 from ort_optim.recorder import Tensor
 
@@ -16,7 +17,7 @@ def gelu(node: View) -> Tensor | None:
         if len(factors := own.at(1)) == len(own.powers) == 2 and own.coefficient == 0.5:
             for x, rest in (factors, factors[::-1]):
                 if (kind := _kind_of_gelu(formula, x, rest)) and node.body.shapes.dims(x):
-                    return layers.activated(node.body.tensor(x), kind)
+                    return layers.activations.activated(node.body.tensor(x), kind)
     return None
 
 
@@ -31,11 +32,11 @@ def _kind_of_gelu(formula: Formula, x: str, rest: str) -> str | None:
         return "gelu" if formula.is_product(node.x.name, sign * 2**-0.5, {x: 1}) else None
     for own in formula.products(node.x.name):  # x + c x**3, or x (1 + c x**2).
         outside = own.powers.pop(x, 0)
-        is_scaled = formula.equals(own.coefficient, sign * layers.TANH_SCALE)
+        is_scaled = formula.equals(own.coefficient, sign * TANH_SCALE)
         if is_scaled and outside in (0, 1) and list(own.powers.values()) == [1]:
             for first, second in formula.terms(*own.powers):
                 is_linear = formula.number(first) == 1 if outside else first == x
-                if is_linear and formula.is_product(second, layers.CUBIC, {x: 3 - outside}):
+                if is_linear and formula.is_product(second, CUBIC, {x: 3 - outside}):
                     return "tanh gelu"
     return None
 
@@ -46,7 +47,8 @@ def gated(node: View) -> Tensor | None:
     for side in (0, 1):
         value = formula.origin(inputs[1 - side])
         gate, activation = _activation(formula, inputs[side], value)
-        if gate and node.body.shapes.dims(value) and value in node.body.writers:
+        dims = node.body.shapes.dims
+        if gate and dims(value) and dims(value) == dims(gate) and value in node.body.writers:
             gate_and_value = (node.body.tensor(name) for name in (gate, value))
             return layers.record("GatedActivation", *gate_and_value, activation=activation)[0]
     return None
@@ -77,6 +79,6 @@ def cross_entropy(node: View) -> Tensor | None:
     axis = node.attributes.get("axis", 0)
     if not log_p or not rank or (axis - log_p.attributes.get("axis", -1)) % rank:
         return None
-    loss = layers.record("CrossEntropy", log_p.x, node.input(1), outputs=2, axis=axis % rank)[0]
+    loss = layers.record("CrossEntropy", log_p.x, node.input(1), axis=axis % rank)[0]
     node.recorder.nodes[-1].name = node.proto.name
     return -loss

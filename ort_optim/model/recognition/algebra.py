@@ -114,3 +114,12 @@ _ON_NUMBERS: dict[str, Callable[..., Any]] = {
     "Identity": float, "Cast": float, "Sqrt": np.sqrt, "Reciprocal": np.reciprocal,
     "Mul": np.multiply, "Div": np.divide, "Pow": np.power,
 }  # fmt: skip
+
+
+def bounds(node: View | None) -> list[int | None]:
+    """The start, the end and the axis of a slice along one axis with no step, as far as known."""
+    if node is None or not node.has(3) or node.known_dims(1) != (1,):
+        return []
+    arrays = [node.constant(i) if node.has(i) else np.ones(1) for i in range(1, 5)]
+    *numbers, step = (None if array is None else int(array.item()) for array in arrays)
+    return numbers if step == 1 else []

@@ -10,7 +10,8 @@ import numpy as np
 
 from ort_optim.model import layers
 from ort_optim.model.body import View
-from ort_optim.model.recognition.algebra import Formula
+from ort_optim.model.recognition.algebra import Formula, bounds
+from ort_optim.model.recognition.ranges import Ranges, as_ranges
 from ort_optim.model.shapes import Size
 from ort_optim.recorder import Tensor
 
@@ -25,16 +26,18 @@ class _Scores:
     scale: float = 1.0
     keep: Tensor | None = None
     mask: Tensor | None = None
+    ranges: Ranges | None = None  # The same mask, if it can be said so.
 
     def times(self, factor: Tensor | float) -> _Scores:
         if isinstance(factor, Tensor):
             self.keep = factor if self.keep is None else self.keep * factor
         else:
             self.scale *= factor
-        self.mask = None if self.mask is None else self.mask * factor
+        self.mask, self.ranges = None if self.mask is None else self.mask * factor, None
         return self
 
-    def plus(self, mask: Tensor) -> _Scores:
+    def plus(self, mask: Tensor, ranges: Ranges | None = None) -> _Scores:
+        self.ranges = ranges if self.mask is None else None
         self.mask = mask if self.mask is None else self.mask + mask
         return self
 
@@ -56,6 +59,7 @@ def attention(node: View) -> Tensor | None:
     if len(ranks) > 1 or (rank := ranks.pop() or 0) < 2:
         return None
     options, operands = dict[str, Any](), [body.tensor(name) for name in (queries, keys, values)]
+    operands[1] = operands[1].op("Transpose", perm=_swapping(rank))
     if rank != len(dims):
         # A converter has joined the batch's axes for the products alone.
         if rank != 3 or any(x[0] == 1 for own in operands if (x := body.shapes.dims(own.name))):
@@ -68,18 +72,22 @@ def attention(node: View) -> Tensor | None:
         own_keys, own_values = (_unrepeated(formula, name) for name in (plain, values))
         if own_keys and own_values and own_keys[1] == own_values[1]:
             (plain, options), operands[2] = own_keys, body.tensor(own_values[0])
-        operands[1] = body.tensor(plain).op("Transpose", perm=_swapping(rank))
-    mask, seen = scores.mask, None
-    if mask is not None and masked is not None:
-        # A row in which all is masked attends to nothing. A NaN counts, so as not to be hidden.
-        visible = (~(mask <= masked)).cast(np.float32) * np.ones(1, np.float32)
-        seen = visible.op("ReduceMax", [-1])
-        mask = (seen > 0).where(mask, 0.0)
-    extras = [mask, scores.keep, dropout, seen]
-    y = layers.record("Attention", *operands, *extras, outputs=2, scale=scale, **options)[0]
+        operands[1] = body.tensor(plain)
+    mask, limits = scores.mask, list[Tensor | None]()
+    if scores.ranges:
+        mask, *limits, options["hidden"] = scores.ranges
+    extras = [None if x is None else _as_matrices(node, x) for x in (mask, scores.keep, dropout)]
+    options |= {"scale": scale, "rank": len(dims), "masked": masked}
+    y = layers.record("Attention", *operands, *extras, *limits, **options)[0]
     if rank == len(dims):
         return y
     return y.op("Reshape", node.op("Concat", [-1], y.op("Shape", start=-2), axis=0))
+
+
+def _as_matrices(node: View, x: Tensor) -> Tensor:
+    """With at least two axes."""
+    is_known = (node.body.shapes.rank(x.name) or 0) >= 2
+    return x if is_known else x * np.ones((1, 1), np.float32)
 
 
 def _unwrapped(formula: Formula, name: str) -> tuple[str, Tensor | None, float | None]:
@@ -150,7 +158,9 @@ def _scores(formula: Formula, name: str, depth: int = 6) -> _Scores | None:
             continue
         if op_type == "Add" or not number:
             tensor = body.tensor(other).cast(np.float32)
-            return scores.plus(tensor) if op_type == "Add" else scores.times(tensor)
+            if op_type == "Add":
+                return scores.plus(tensor, as_ranges(formula, other))
+            return scores.times(tensor)
         if op_type != "Where":
             return scores.times(number if op_type == "Mul" else 1 / number)
         kept = node.x if side == 1 else ~node.x
@@ -208,16 +218,9 @@ def _may_be_one(first: Size, second: Size) -> bool:
     return not set(str(first).split("|")).isdisjoint(str(second).split("|"))
 
 
-def _bounds(node: View | None) -> list[int]:
-    """The start, the end and the axis of a slice along one axis, with no step."""
-    arrays = [node.constant(i) if node.has(i) else np.ones(1) for i in range(1, 5)] if node else []
-    numbers = [int(array.item()) for array in arrays if array is not None and array.size == 1]
-    return numbers[:3] if node and node.has(3) and numbers[3:] == [1] else []
-
-
 def _unsliced(formula: Formula, name: str) -> str:
     """Behind the slices of everything, as `x[:, :, None, :]` is exported."""
-    while (node := formula.made_by(name, "Slice")) and _bounds(node)[:2] == [0, 2**63 - 1]:
+    while (node := formula.made_by(name, "Slice")) and bounds(node)[:2] == [0, 2**63 - 1]:
         name = node.x.name
     return name
 
@@ -232,7 +235,8 @@ def rotary_embedding(node: View) -> Tensor | None:
         for (x, cos), (turned, sin) in product(
             *(permutations(n.proto.input) for n in (straight, across))
         ):
-            if _is_turned(formula, turned, formula.origin(x)):
+            widths = {(node.body.shapes.dims(name) or ())[-1:] for name in (x, cos, sin)}
+            if len(widths) == 1 and _is_turned(formula, turned, formula.origin(x)):
                 return layers.record("RotaryEmbedding", tensor(x), tensor(cos), tensor(sin))[0]
     return None
 
@@ -253,8 +257,12 @@ def _is_turned(formula: Formula, name: str, x: str) -> bool:
             is_last = node.attributes.get("axis", 0) in last and len(node.proto.output) == 2
             fits = is_last and node.proto.output[wanted] == formula.origin(half)
         else:
-            start, end, axis = _bounds(node) or (0, 0, 0)
-            fits = axis in last and slice(start, end).indices(width)[0] == wanted * width // 2
+            start, end, axis = bounds(node) or (0, 0, None)
+            fits = (
+                axis in last
+                and None not in (start, end)
+                and slice(start, end).indices(width)[0] == wanted * width // 2
+            )
         if not fits or (formula.body.shapes.dims(half) or ())[-1:] != (width // 2,):
             return False
     return True

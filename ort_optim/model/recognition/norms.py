@@ -40,19 +40,17 @@ def rms_norm(node: View) -> Tensor | None:
     formula = Formula(node)
     for x, scale, _, (squared, epsilon) in _scalings(formula, node.y.name):
         if squared == x and not _uncentered(formula, x):
-            return _norm(node, "RMSNorm", [x, scale], epsilon, outputs=2)
+            return _norm(node, "RMSNorm", [x, scale], epsilon)
     return None
 
 
-def _norm(
-    node: View, name: str, inputs: list[str], epsilon: float, outputs: int = 1
-) -> Tensor | None:
+def _norm(node: View, name: str, inputs: list[str], epsilon: float) -> Tensor | None:
     """`inputs` are x, and those that must have a value for each element of its rows."""
     dims = node.body.shapes.dims
     row = (dims(inputs[0]) or ())[-1:]
     if not row or any(dims(own) != row for own in inputs[1:]):
         return None
-    return layers.record(name, *map(node.body.tensor, inputs), outputs=outputs, epsilon=epsilon)[0]
+    return layers.record(name, *map(node.body.tensor, inputs), epsilon=epsilon)[0]
 
 
 def _scalings(formula: Formula, name: str) -> Iterator[tuple[str, str, str, tuple[str, float]]]:
