@@ -19,17 +19,20 @@ def thread_counts() -> list[int]:
     return sorted({1, cores or 1})
 
 
-def interleave(steps: Mapping[str, Step], rounds: int = 6, calls: int = 8) -> dict[str, float]:
+def interleave(
+    steps: Mapping[str, Step], rounds: int = 6, calls: int = 8, warm_up: bool = True
+) -> dict[str, float]:
     """Each step's median seconds. A step gets the number of its call, to pick its input by.
 
     Each round gives every contender a turn of `calls` timed calls. A turn starts with a pause,
-    so that the last one's threads have stopped spinning, and an untimed call.
+    so that the last one's threads have stopped spinning, and an untimed call. Steps that take
+    seconds need no such `warm_up`, nor a first round that is not timed.
     """
     seconds = defaultdict(list)
-    for turn in range(rounds + 1):
+    for turn in range(not warm_up, rounds + 1):
         for name, step in steps.items():
             time.sleep(0.03)
-            for call in range(calls + 1):
+            for call in range(not warm_up, calls + 1):
                 start = time.perf_counter()
                 step(turn * (calls + 1) + call)
                 if turn and call:

@@ -1,6 +1,6 @@
-"""The time from SmolLM2-135M's files to the end of a first step of LoRA, beside PEFT's.
+"""LoRA on SmolLM2-135M beside PEFT: the time to a first step, and a step's time and memory.
 
-Each run is a process of its own, so imports count. PEFT must be installed.
+Each contender is a process of its own, so that its peak is its own and its imports count.
 """
 
 from __future__ import annotations
@@ -14,10 +14,10 @@ import warnings
 from pathlib import Path
 
 import numpy as np
-from harness import report
+from harness import interleave, report
 
-NAME, TOKENS = "HuggingFaceTB/SmolLM2-135M-Instruct", 256
-IDS = np.random.default_rng(0).integers(100, 40_000, (1, TOKENS))
+NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+IDS = np.random.default_rng(0).integers(100, 40_000, (1, 2048))
 
 
 def module():
@@ -50,26 +50,47 @@ def export(path: Path, newer: bool) -> None:
         )  # fmt: skip
 
 
-def ours(path: str, threads: int):
+def quantize(folder: Path) -> Path:
+    """As onnxruntime-genai's model builder does for a CPU."""
+    command = [sys.executable, "-m", "onnxruntime_genai.models.builder", "-m", NAME, "-o", folder]
+    command += [
+        "-p",
+        "int4",
+        "-e",
+        "cpu",
+        "-c",
+        folder / "cache",
+        "--extra_options",
+        "hf_token=false",
+    ]
+    subprocess.run(command, check=True, capture_output=True)
+    return folder / "model.onnx"
+
+
+def ours(path: str, threads: int, ids: np.ndarray, recompute: bool):
     import ort_optim as oo
 
-    options = {"loss": "cross_entropy", "lora": oo.LoRA(rank=8), "threads": threads}
-    trainer = oo.Trainer(path, oo.AdamW(lr=1e-4), **options)
-    inputs = {"input_ids": IDS, "attention_mask": np.ones_like(IDS)}
-    return lambda: trainer.step(inputs, np.c_[IDS[:, 1:], -100])
+    options = {"lora": oo.LoRA(rank=8), "threads": threads, "recompute": recompute}
+    trainer = oo.Trainer(path, oo.AdamW(lr=1e-4), loss="next_token", **options)
+    return lambda: trainer.step({"input_ids": ids})
 
 
-def peft(_: str, threads: int):
+def peft(_: str, threads: int, ids: np.ndarray, recompute: bool):
     import peft
     import torch
 
     torch.set_num_threads(threads)
-    model = peft.get_peft_model(module(), peft.LoraConfig(r=8, target_modules="all-linear"))
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-4)
-    ids = torch.from_numpy(IDS)
+    model = module().train()
+    if recompute:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    model = peft.get_peft_model(
+        model, peft.LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
+    )
+    trained = [p for p in model.parameters() if p.requires_grad]
+    optimizer, tokens = torch.optim.AdamW(trained, lr=1e-4, fused=True), torch.from_numpy(ids)
 
     def step() -> float:
-        loss = model(ids, attention_mask=torch.ones_like(ids), labels=ids).loss
+        loss = model(tokens, labels=tokens).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -78,18 +99,38 @@ def peft(_: str, threads: int):
     return step
 
 
+class Contender:
+    """A process that takes a step whenever it is asked to."""
+
+    def __init__(self, path: Path | None, threads: int, tokens: int, recompute: bool = False):
+        arguments = map(str, (path or "", threads, tokens, int(recompute)))
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        self._process = subprocess.Popen([sys.executable, __file__, *arguments], **pipes)
+        self.first_loss = self.step()
+
+    def step(self, _: int = 0) -> float:
+        print(file=self._process.stdin, flush=True)
+        return float(self._process.stdout.readline())
+
+    def end(self) -> float:
+        """Its peak memory, in MiB."""
+        status = Path(f"/proc/{self._process.pid}/status").read_text()
+        self._process.communicate()
+        return int(status.split("VmHWM:")[1].split()[0]) / 1024
+
+
 def first_step(threads: int, rounds: int = 3) -> None:
     with tempfile.TemporaryDirectory() as folder:
         paths = {way: Path(folder) / f"{way}.onnx" for way in ("older", "newer")}
         for way, path in paths.items():
             export(path, way == "newer")
-        runs = {way: ["ours", path] for way, path in paths.items()} | {"peft": ["peft", ""]}
-        seconds, losses = {name: [] for name in runs}, []
-        for name, arguments in [*runs.items()] * rounds:
-            command, start = [sys.executable, __file__, *arguments, str(threads)], time.time()
-            end, loss = map(float, subprocess.check_output(command).split()[-2:])
-            seconds[name].append(end - start)
-            losses.append(loss)
+        runs, losses = paths | {"peft": None}, []
+        seconds = {name: [] for name in runs}
+        for name, path in [*runs.items()] * rounds:
+            start, contender = time.time(), Contender(path, threads, 256)
+            seconds[name].append(time.time() - start)
+            losses.append(contender.first_loss)
+            contender.end()
     np.testing.assert_allclose(losses, losses[-1], 1e-4)
     for way in paths:
         work = f"SmolLM2-135M to the end of a step, {way} exporter, {threads} threads"
@@ -97,6 +138,31 @@ def first_step(threads: int, rounds: int = 3) -> None:
         report(work, ours, "PEFT", theirs, faster=1)
 
 
+def steps(threads: int) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        export(floats := Path(folder) / "floats.onnx", newer=True)
+        compare(floats, quantize(Path(folder) / "4-bit"), threads)
+
+
+def compare(floats: Path, narrow: Path, threads: int, rounds: int = 3) -> None:
+    for recompute in (True, False):
+        paths = {"ours": floats, "PEFT": None, "ours at 4 bits": narrow}
+        running = {name: Contender(path, threads, 768, recompute) for name, path in paths.items()}
+        np.testing.assert_allclose(running["ours"].first_loss, running["PEFT"].first_loss, 1e-4)
+        times = interleave(
+            {name: own.step for name, own in running.items()}, rounds, 1, warm_up=False
+        )
+        work = f"SmolLM2-135M, LoRA, 768 tokens, recompute={recompute}"
+        report(work, times["ours"], "PEFT", times["PEFT"], faster=1.3)
+        report(f"{work}, 4 bits", times["ours at 4 bits"], "float32", times["ours"], at_most=1.15)
+        print("  peak MiB:", ", ".join(f"{name} {own.end():,.0f}" for name, own in running.items()))
+    long = Contender(narrow, threads, 2048, recompute=True)
+    long.step()
+    print(f"  peak MiB at 4 bits, 2,048 tokens, recompute=True: {long.end():,.0f}")
+
+
 if __name__ == "__main__":
-    loss = {"ours": ours, "peft": peft}[sys.argv[1]](sys.argv[2], int(sys.argv[3]))()
-    print(time.time(), loss)
+    path, threads, tokens, recompute = sys.argv[1], *map(int, sys.argv[2:])
+    step = (ours if path else peft)(path, threads, IDS[:, :tokens], bool(recompute))
+    for _ in sys.stdin:
+        print(step(), flush=True)

@@ -32,6 +32,7 @@ SUITES: dict[str, dict[str, Callable[[Any], None]]] = {
         "images": trainer_steps.images,
         "build": building.build,
         "first-step": language_model.first_step,
+        "lora": language_model.steps,
         "keys": large_tables.keys,
         "files": large_tables.files,
         "saves": large_tables.saves,

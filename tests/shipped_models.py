@@ -53,6 +53,17 @@ MODELS = {
         "decoder_start_token_id": 1, "suppress_tokens": None, "begin_suppress_tokens": None,
     }),
 }  # fmt: skip
+_VIT = [
+    *[
+        (f"attention.{own[0]}_proj", f"attention.attention.{own}")
+        for own in ("query", "key", "value")
+    ],
+    *[("attention.o_proj", "attention.output.dense"), ("vit.layers.", "vit.encoder.layer.")],
+    *[("mlp.fc1", "intermediate.dense"), ("mlp.fc2", "output.dense")],
+]
+FOR_OPTIMUM = {"attn_logit_softcapping": None}  # Its attention leaves out Gemma 2's cap.
+# The model builder takes any layer that is as wide as the vocabulary for the output layer.
+FOR_GENAI = {"vocab_size": 96}
 _TASKS = {
     "bert": "text-classification",
     "vit": "image-classification",
@@ -60,19 +71,39 @@ _TASKS = {
 }
 
 
-def module(name):
+def module(name, **changes):
     """Its weights follow from their names, and are exact in every type of 16 bits."""
     kind, options = getattr(transformers, MODELS[name][0]), MODELS[name][1]
-    made = kind._from_config(kind.config_class(**options), attn_implementation="eager").eval()
+    made = kind._from_config(
+        kind.config_class(**options | changes), attn_implementation="eager"
+    ).eval()
     with torch.no_grad():
         for key, weights in made.named_parameters():
             if key.endswith("encoder.embed_positions.weight"):
                 weights.copy_((weights * 4).round() / 4)
                 continue
-            values = np.random.default_rng(list(key.encode())).integers(-7, 8, weights.shape) / 32
+            values = (
+                np.random.default_rng(list(older_name(key).encode())).integers(-7, 8, weights.shape)
+                / 32
+            )
             is_scale = "norm" in key.lower() and key.endswith("weight") and "gemma" not in name
             weights.copy_(torch.from_numpy(values + is_scale))
     return made
+
+
+def _replaced(name, pairs):
+    for old, new in pairs if name.startswith("vit.") else ():
+        name = name.replace(old, new)
+    return name
+
+
+def older_name(name):
+    """What the `transformers` that optimum needs calls a module."""
+    return _replaced(name, _VIT)
+
+
+def newer_name(name):
+    return _replaced(name, (pair[::-1] for pair in _VIT))
 
 
 def exported(name, folder):
@@ -120,7 +151,7 @@ def built_by_genai(name, precision, folder, **options):
     from onnxruntime_genai.models import builder
 
     source, result = Path(folder) / "source", Path(folder) / "genai"
-    module(name).save_pretrained(source)
+    module(name, **FOR_GENAI).save_pretrained(source)
     tokenizer = tokenizers.Tokenizer(
         tokenizers.models.BPE({chr(48 + i): i for i in range(WORDS)}, [])
     )

@@ -12,11 +12,13 @@ from ort_optim.ir import edges, nodes
 from ort_optim.model import storage
 from ort_optim.model.parameters import SETTINGS
 
+_WITH_A_SCALE = ("QuantizeLinear", "DequantizeLinear")  # It trains if the user names it.
+
 
 def smooth_inputs(node: onnx.NodeProto) -> list[str]:
     """What the node's results may vary smoothly with."""
     op_type = nodes.operator(node)
-    if op_type in SETTINGS:
+    if op_type in SETTINGS and op_type not in _WITH_A_SCALE:
         return [name for i, name in enumerate(node.input) if name and i not in SETTINGS[op_type]]
     return [] if op_type in STOPS or nodes.stops_gradient(node) else edges.reads(node)
 

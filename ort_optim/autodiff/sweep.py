@@ -18,7 +18,7 @@ from ort_optim.autodiff.tape import Node, Tape, Unsupported
 from ort_optim.ir import nodes
 from ort_optim.recorder import Tensor
 
-_KEEPS_ROWS = ("Identity", "Cast")  # A table is still a table behind these.
+_KEEPS_ROWS = ("Identity", "Cast", "CastLike")  # A table is still a table behind these.
 _REASONS = {
     "Loop": "it is a loop other than EmbeddingBag's; export it unrolled, or as a Scan",
     "ConvInteger": "it reads quantized activations; start from a float or weight-only model",

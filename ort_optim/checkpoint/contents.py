@@ -35,7 +35,7 @@ class Untrained:
 
     Attributes:
         saved: Those that a checkpoint holds: what steps move, and what a load or the user has set.
-        once_trained, added, separated, tied, unadapted: How an older checkpoint may differ; see `Roles`.
+        once_trained, added, separated, tied, unadapted: For older checkpoints; see `Roles`.
         base: The `fingerprint` of each of the model's frozen weights.
         lora_scales: The `alpha / rank` of each tensor of an adapter.
     """

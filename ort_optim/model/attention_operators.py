@@ -10,13 +10,14 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from ort_optim.model import layers
-from ort_optim.model.body import View
+from ort_optim.model.body import Check, View
 from ort_optim.recorder import Tensor, count_up_to, split
 
 _OPTIONS = {"num_heads", "scale", "mask_filter_value", "unidirectional"}
 _GROUPED = {"num_heads", "kv_num_heads", "scale", "causal", "local_window_size", "softcap"}
 _GROUPED |= {
     "do_rotary",
+    "sliding_window_cache",
     "rotary_interleaved",
     "qk_norm_epsilon",
     "q_norm_epsilon",
@@ -94,6 +95,11 @@ def group_query_attention(node: View) -> list[Tensor] | None:
 
     batch, rows = (node.x.op("Shape", start=axis, end=axis + 1) for axis in (0, 1))
     earlier = node.input(6).cast(np.int64).op("Reshape", [1]) - rows
+    if options.get("sliding_window_cache"):
+        message = (
+            "a cache that keeps only a window of tokens must be empty; export the model to use it"
+        )
+        node.body.checks.append(Check((earlier.sum() > 0).name, node.y.name, ValueError, message))
     own, places, real = _positions(node, rows, earlier)
     if options.get("do_rotary"):
         at = node.input(9) if node.has(9) else own

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from ort_optim.graph.coalesce import filled
 from ort_optim.model import attention_operators, layers, sequences
 from ort_optim.model.body import Replacement, View
 from ort_optim.model.shapes import explicit
@@ -181,6 +182,13 @@ def _einsum(node: View) -> Tensor | None:
     return node.op("Einsum", *operands, equation=f"{','.join(kept)}->{result}")
 
 
+def _same_padding(x: Tensor, window: Window) -> Tensor:
+    given = x.op("Shape", start=2)
+    excess = (window.covered((given + (window.strides - 1)) // window.strides) - given).op("Max", 0)
+    start = window.automatic_start(excess)
+    return x.op("Pad", x.recorder.op("Concat", [0, 0], start, [0, 0], excess - start, axis=0))
+
+
 @_defines("Conv")
 def _convolution(node: View) -> Tensor | None:
     """Spell out the automatic padding on which runtimes disagree."""
@@ -188,11 +196,18 @@ def _convolution(node: View) -> Tensor | None:
     sizes = [size for size in kernel if isinstance(size, int)]
     if not sizes or len(sizes) < len(kernel) or not (w := Window(options, sizes)).may_skip_a_start:
         return None
-    given = node.x.op("Shape", start=2)
-    excess = (w.covered((given + (w.strides - 1)) // w.strides) - given).op("Max", 0)
-    start = w.automatic_start(excess)
-    padded = node.x.op("Pad", node.op("Concat", [0, 0], start, [0, 0], excess - start, axis=0))
-    return padded.op("Conv", *node.inputs[1:], **options | {"auto_pad": "VALID"})
+    return _same_padding(node.x, w).op("Conv", *node.inputs[1:], **options | {"auto_pad": "VALID"})
+
+
+def _padded_average(node: View, window: Window) -> Tensor:
+    """Likewise. ORT also forgets a pool's dilations when it works out the padding."""
+    options = node.attributes | {"auto_pad": "VALID", "ceil_mode": 0}
+    ones = filled(node.op("Concat", [1, 1], node.x.op("Shape", start=2), axis=0), 1.0)
+    total, share = (
+        _same_padding(x, window).op("AveragePool", **options)
+        for x in (node.x, ones.cast(node.x.dtype))
+    )
+    return total if options.get("count_include_pad") else total / share
 
 
 @_defines("MaxPool", "AveragePool", "LpPool")
@@ -204,10 +219,12 @@ def _pool(node: View) -> Tensor | None:
     """
     options, dims = dict(node.attributes), node.known_dims()
     sizes = [size for size in (dims or ())[2:] if isinstance(size, int)]
-    if not options.pop("ceil_mode", 0) or any(node.proto.output[1:]):
-        return None
     window = Window(options, options["kernel_shape"])
     if window.auto_pad.startswith("SAME"):
+        is_unsure = window.may_skip_a_start or (window.dilations > 1).any()
+        is_average = node.proto.op_type == "AveragePool"
+        return _padded_average(node, window) if is_unsure and is_average else None
+    if not options.pop("ceil_mode", 0) or any(node.proto.output[1:]):
         return None
     before, after = window.pads[: window.rank], window.pads[window.rank :]
     # Enough for a last window of any input, and too little for one that holds none of it.

@@ -28,10 +28,11 @@ _ANY_MASK = re.compile("mask|pad|length", re.IGNORECASE)
 def with_head(
     model: storage.Source,
     value: str,
-    outputs: int,
+    outputs: int | None = None,
     *,
     pooling: str | None = "mean",
     mask: str | bool = True,
+    normalize: bool = False,
     axis: int | None = None,
     features: int | None = None,
     seed: int = 0,
@@ -39,18 +40,22 @@ def with_head(
     """A copy of `model` up to `value`, and then a linear layer, whose result is the only output.
 
     That is called `logits`, and has `outputs` numbers for each sample: classes, or quantities.
+    Without `outputs` there is no layer, and the result is the pooled value, called `embedding`.
 
     pooling: over the positions of a sequence or an image: their `"mean"`, the `"first"`, or None,
         for a result at each.
     mask: the input that is 1 at the positions of the mean, or with a `~` first the one that is 0
         there. By default `attention_mask` or `input_mask`, if there is one. False counts them all.
+    normalize: scale each result to a length of 1, so that a product of two is their cosine.
     axis: where the features are; by default, where the layer that makes `value` has them.
     features: how many there are, if the file does not tell.
     """
-    outputs = arguments.integer("outputs", outputs, at_least=1)
+    outputs = outputs if outputs is None else arguments.integer("outputs", outputs, at_least=1)
+    arguments.flag("normalize", normalize)
     arguments.choice("pooling", pooling, ("mean", "first", None))
     model, arrays = storage.load(model)
     graph = model.graph
+    value = _dequantized(graph, value)
     made = [name for node in graph.node for name in node.output]
     if value not in made:
         raise ValueError(f"no node makes {value!r}; the last values are {listed(made[::-1], 12)}")
@@ -65,10 +70,10 @@ def with_head(
         )
     axis = arguments.integer("axis", axis, at_least=1 - rank, at_most=rank - 1) % rank
     size = dims[axis] if features is None else arguments.integer("features", features, at_least=1)
-    if size is None or dims[axis] not in (None, size):
+    if (size is None and outputs) or dims[axis] not in (None, size):
         raise ValueError(f"{value!r} has shape {dims}; pass features=, its size on axis {axis}")
     taken = {*arrays, *nodes.every_name(graph)}
-    if not taken.isdisjoint([WEIGHT, BIAS]):
+    if outputs and not taken.isdisjoint([WEIGHT, BIAS]):
         raise ValueError(f"{value!r} comes after a layer called 'head'; choose a value before it")
 
     recorder, opset = Recorder([*taken, WEIGHT, BIAS]), opset_of(model.opset_import)
@@ -90,27 +95,60 @@ def with_head(
         x = _reduced(x, "ReduceMean", positions, opset < 18, keepdims=0)
     elif axis < rank - 1:
         x = x.op("Transpose", perm=[0, *positions, axis])
-    logits, weight = recorder.fresh("logits", np.float32), recorder.tensor(WEIGHT, np.float32)
-    bias, kept = recorder.tensor(BIAS, np.float32), [] if pooling else positions
-    if kept:
-        recorder.node("Add", [x.op("MatMul", weight.op("Transpose", perm=[1, 0])), bias], [logits])
+    kept = [] if pooling else positions
+    if outputs and size:
+        weight, bias = (recorder.tensor(name, np.float32) for name in (WEIGHT, BIAS))
+        if kept:
+            x = x.op("MatMul", weight.op("Transpose", perm=[1, 0])) + bias
+        else:
+            x = x.op("Gemm", weight, bias, transB=1)
+        # PyTorch's default for a linear layer.
+        random, bound = np.random.default_rng(arguments.integer("seed", seed)), 1 / math.sqrt(size)
+        for name, shape in ((WEIGHT, (outputs, size)), (BIAS, (outputs,))):
+            arrays[name] = random.uniform(-bound, bound, shape).astype(np.float32)
+        entries = {entry.key: entry.value for entry in model.metadata_props}
+        onnx.helper.set_model_props(model, entries | {notes.HEAD_KEY: json.dumps([WEIGHT, BIAS])})
+    x = x.op("LpNormalization", axis=-1) if normalize else x
+    result = recorder.fresh("logits" if outputs else "embedding", np.float32)
+    if recorder.nodes:
+        recorder.nodes[-1].output[0] = result.name
     else:
-        recorder.node("Gemm", [x, weight, bias], [logits], transB=1)
+        recorder.node("Identity", [x], [result])
     nodes.name_all(recorder.nodes)
     graph.node.extend(recorder.nodes)
     del graph.output[:]
-    graph.output.append(value_info(logits, [*(dims[i] for i in (0, *kept)), outputs]))
-
-    # PyTorch's default for a linear layer.
-    random, bound = np.random.default_rng(arguments.integer("seed", seed)), 1 / math.sqrt(size)
-    for name, shape in ((WEIGHT, (outputs, size)), (BIAS, (outputs,))):
-        arrays[name] = random.uniform(-bound, bound, shape).astype(np.float32)
-    entries = {entry.key: entry.value for entry in model.metadata_props}
-    onnx.helper.set_model_props(model, entries | {notes.HEAD_KEY: json.dumps([WEIGHT, BIAS])})
+    graph.output.append(value_info(result, [*(dims[i] for i in (0, *kept)), outputs or size]))
     model.ir_version = max(model.ir_version, 4)  # Before that, each initializer was an input too.
     for name in list(arrays):
         graph.initializer.add().CopyFrom(storage.to_proto(name, arrays.pop(name)))
     return model
+
+
+def _dequantized(graph: onnx.GraphProto, value: str) -> str:
+    """The floats that the next layer sees, if `quantize_static` has made integers of `value`.
+
+    It drops a ReLU where rounding to integers clips as well, so the floats before are not those.
+    """
+
+    def readers(name: str) -> list[onnx.NodeProto]:
+        return [node for node in graph.node if name in node.input and node.op_type != "Shape"]
+
+    made, found = {name for node in graph.node for name in node.output}, readers(value)
+    if found and all(node.op_type == "QuantizeLinear" for node in found):
+        after = readers(found[0].output[0])
+        return after[0].output[0] if after and after[0].op_type == "DequantizeLinear" else value
+    real = value.removesuffix("_quantized")
+    name = integers = f"{real}_quantized"
+    if real in made or integers not in made:
+        return real if real in made else value
+    while found := readers(name):  # The first to compute with it is given its scale.
+        if found[0].op_type.startswith(("QLinear", "QGemm", "Dequantize")):
+            at = list(found[0].input).index(name)
+            inputs = found[0].input[at : at + 3]
+            graph.node.add(op_type="DequantizeLinear", input=[integers, *inputs[1:]], output=[real])
+            return real
+        name = found[0].output[0]
+    return value
 
 
 def _mask(mask: str | bool, inputs: Collection[str], rank: int) -> str | None:

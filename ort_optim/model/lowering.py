@@ -175,7 +175,9 @@ class _Lowering:
     ) -> onnx.FunctionProto | None:
         """The operator in terms of others, if the standard defines it so."""
         if schema.has_function:
-            return schema.function_body
+            versions = schema.function_opset_versions
+            version = max((own for own in versions if own <= opset), default=min(versions))
+            return onnx.FunctionProto.FromString(schema.get_function_with_opset_version(version))
         versions = schema.context_dependent_function_opset_versions
         types = [self.shapes.types.get(name, onnx.TypeProto()) for name in node.input]
         if not versions or self.shapes.dtype(node.input[0]) is None:

@@ -9,6 +9,7 @@ import onnx
 from onnx import helper
 
 from ort_optim.ir import nodes
+from ort_optim.model import storage
 from ort_optim.model.body import Replacement, View
 from ort_optim.recorder import OPSET, Tensor
 
@@ -91,6 +92,8 @@ def lowest_opset(node: onnx.NodeProto, opset: int, types: dict[str, onnx.TypePro
     first = _REDEFINED.get(node.op_type, 0)
     if node.op_type == "Pad" and nodes.attributes(node).get("mode") == "wrap":
         first = 19
+    if node.op_type == "Mod" and not nodes.attributes(node).get("fmod"):  # It took only integers.
+        first = 28 * (types[node.input[0]].tensor_type.elem_type in storage.FLOAT_TYPES)
     for version in range(first if OPSET < first <= opset else OPSET, schema.since_version):
         if not onnx.defs.has(node.op_type, version):
             continue

@@ -20,6 +20,8 @@ from ort_optim.recorder import Recorder
 SETTINGS: dict[str, Container[int]] = {
     "CastLike": (1,),
     "Dropout": (1,),
+    "MelWeightMatrix": (3, 4),
+    "OneHot": (0, 1),
     "Resize": (1, 2),
     "Upsample": (1,),
     "RotaryEmbedding": (1, 2),

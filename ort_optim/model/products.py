@@ -124,10 +124,13 @@ class Products:
 
     def parts(self, product: Product) -> Iterator[Product]:
         """The queries, keys and values, if onnxruntime-genai has packed them into this one."""
-        readers = self.readers[self._after(product.y, "Add") or product.y]
-        heads = nodes.attributes(readers[0]) if readers else {}
-        if not (product.module.endswith("qkv_proj") and "kv_num_heads" in heads):
+        if not product.module.endswith("qkv_proj"):
             return
+        reader = product.y  # A bias, a split and norms may come before the attention.
+        while "kv_num_heads" not in (heads := nodes.attributes(self._writers[reader])):
+            if reader in self._operands or not self.readers[reader]:
+                return
+            reader = self.readers[reader][0].output[0]
         counts = np.cumsum([0, heads["num_heads"], *[heads["kv_num_heads"]] * 2])
         ends = (counts * product.shape[1] // counts[-1]).tolist()
         for letter, start, stop in zip("qkv", ends, ends[1:], strict=False):

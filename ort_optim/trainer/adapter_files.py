@@ -51,8 +51,8 @@ def export(engine: Engine, path: FilePath, base: FilePath | None, rename: Rename
     modules = {names[a.a][0].removesuffix(".lora_A.weight") for a in adapters if a.a in names}
     if unnamed := [name for name in values if name not in names]:
         raise ValueError(
-            f"the model's file does not tell which of PyTorch's modules {listed(unnamed, 4)} belong "
-            f"to; write an {_FOR_ORT} file, or use save"
+            f"the model's file does not tell PyTorch's names for {listed(unnamed, 4)}; "
+            f"write an {_FOR_ORT} file, or use save"
         )
     paired = {name for adapter in adapters for name in (adapter.a, adapter.b)}
     whole = {names[name][0].rpartition(".")[0] for name in values.keys() - paired}

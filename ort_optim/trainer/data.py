@@ -129,7 +129,7 @@ def explaining(tables: Mapping[str, str]) -> Iterator[None]:
             raise
         op_type, node, message = failure.groups()
         if " must " in node:  # Its name says what it checks.
-            reason = re.sub(r"_\d+$", "", node)
+            reason = re.sub(r"(_\d+)+$", "", node)
             raise ValueError(f"the batch does not fit the model: {reason}") from error
         if index := re.search(
             r"out of data bounds, idx=(-?\d+)|invalid index found, index = (-?\d+)", message

@@ -2,6 +2,7 @@
 
 import re
 from ast import literal_eval
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -58,13 +59,14 @@ def check(body, reference, operands, opset=18, dynamic=False):
     loss, gradients = step({"upstream": upstream, **feeds})
     assert_close(loss, expected_loss)
     for name, leaf in zip(weights, leaves, strict=True):
-        assert_close(gradients[name], leaf.grad, name=name)
+        assert_close(gradients.get(name, 0 * weights[name]), leaf.grad, name=name)
 
 
 def dims(shape):
     return str(list(shape)) if shape else ""
 
 
+REAL = torch.view_as_real
 X, CUBE = (3, 4), (2, 3, 4)
 POSITIVE = np.abs(normal(3, 4)) + 0.5
 UNIT = np.tanh(normal(3, 4)) * 0.9
@@ -259,6 +261,31 @@ OTHER_OPSETS = [
     (21, "h = Cast<to=1, saturate=1>(a); y = Reshape(h, [-1])", torch.flatten, [X]),
     (21, "y = GroupNormalization<num_groups=2>(a, b, c)",
      lambda a, b, c: F.group_norm(a, 2, b, c), [(2, 4, 3), (4,), (4,)]),
+    *(
+        (20, f'y = GridSample<mode="{ours}", padding_mode="{padding}", align_corners={corners}>(a, b)',
+         partial(F.grid_sample, mode=mode, padding_mode=padding, align_corners=bool(corners)),
+         [(2, 2, 3, 4), (2, 3, 2, 2)])
+        for ours, mode in (("linear", "bilinear"), ("cubic", "bicubic"), ("nearest", "nearest"))
+        for padding, corners in (("zeros", 0), ("border", 1), ("reflection", 0), ("reflection", 1))
+    ),
+    (16, "y = GridSample(a, b)", partial(F.grid_sample, align_corners=False), [(1, 2, 3, 4), (1, 3, 2, 2)]),
+    (20, "y = GridSample(a, b)", partial(F.grid_sample, align_corners=False), [(2, 2, 3, 4, 2), (2, 1, 3, 2, 3)]),
+    (20, "y = AffineGrid(a, [2, 1, 3, 4])", lambda a: F.affine_grid(a, (2, 1, 3, 4), False), [(2, 2, 3)]),
+    (17, "y = DFT<onesided=1>(a, 8)", lambda a: REAL(torch.fft.rfft(a[..., 0], 8)), [(2, 6, 1)]),
+    (20, "y = DFT<inverse=1>(a, 4, 1)", lambda a: REAL(torch.fft.ifft(torch.view_as_complex(a), 4, 1)), [(2, 5, 3, 2)]),
+    (17, "y = STFT(a, 2, b)",
+     lambda a, b: REAL(torch.stft(a[..., 0], 4, 2, window=b, center=False, return_complex=True).mT),
+     [(2, 11, 1), (4,)]),
+    (18, "y = Det(a)", torch.linalg.det, [(2, 3, 3)]),
+    (18, "y = Col2Im<strides=[2, 1], pads=[1, 0, 1, 0]>(a, [4, 4], [2, 3])",
+     lambda a: F.fold(a, 4, (2, 3), stride=(2, 1), padding=(1, 0)), [(2, 12, 6)]),
+    *(
+        (18, f'y = Scatter{kind}<reduction="{ours}">(a, {indices}, b)',
+         lambda a, b, how=how: a.scatter_reduce(0, torch.tensor([[1, 1], [0, 0], [1, 1]]), b, how),
+         [[[0, 2], [1, 3]], [[1, 0], [0, 5], [1, 4]]])
+        for ours, how in (("max", "amax"), ("min", "amin"), ("mul", "prod"))
+        for kind, indices in (("Elements", [[1, 1], [0, 0], [1, 1]]), ("ND", [[1], [-2], [1]]))
+    ),
     (23, "y = RMSNormalization(a, b)", lambda a, b: F.rms_norm(a, (4,), b, 1e-5), [CUBE, (4,)]),
     (23, "y = Attention<is_causal=1>(a, b, c)",
      lambda *qkv: F.scaled_dot_product_attention(*qkv, is_causal=True), [(2, 2, 3, 4)] * 3),
@@ -284,7 +311,9 @@ def test_other_opsets_keep_their_meaning(case, dynamic):
 
 
 def test_every_rule_has_a_case():
-    covered = {name for body, *_ in CASES for name in re.findall(r"= ([A-Z]\w+)", body)}
+    bodies = [case[0] for case in CASES] + [case[1] for case in OTHER_OPSETS]
+    covered = {name for body in bodies for name in re.findall(r"= ([A-Z]\w+)", body)}
+    covered |= {"DeformConv", "TensorScatter", "OneHot"}  # Among the standard's cases.
     # These have property tests of their own.
     files = ("autodiff/test_layers.py", "trainer/test_fine_tuning.py")
     others = "".join((Path(__file__).parents[1] / name).read_text() for name in files)

@@ -10,6 +10,9 @@ from onnx import helper, numpy_helper
 from ort_optim.model.parameters import SETTINGS
 
 FLOAT = onnx.TensorProto.FLOAT
+# These are refused. The last has a constant mask that hides a whole row, and gives a NaN.
+LEFT = ("test_unique", "test_loop", "test_range", "test_scan_sum", "test_ai_onnx_ml_array_feature")
+LEFT += ("test_attention_local_window_gqa_rank4_mask",)
 RANDOM = ("training_dropout", "bernoulli")
 
 
@@ -28,6 +31,7 @@ def with_a_loss(case):
     model.CopyFrom(case.model)
     graph, node = model.graph, model.graph.node[0]
     settings = {name for i, name in enumerate(node.input) if i in SETTINGS.get(node.op_type, ())}
+    settings = settings if node.op_type != "DequantizeLinear" else ()
     tensors = [value.type.HasField("tensor_type") for value in (*graph.input, *graph.output)]
     if not all(tensors) or graph.output[0].type.tensor_type.elem_type != FLOAT:
         return None
@@ -37,7 +41,10 @@ def with_a_loss(case):
         graph.initializer.append(given if is_proto else numpy_helper.from_array(np.array(given)))
         graph.initializer[-1].name = value.name
         if value.type.tensor_type.elem_type == FLOAT and value.name not in settings:
-            weights[value.name] = numpy_helper.to_array(graph.initializer[-1])
+            array = numpy_helper.to_array(graph.initializer[-1])  # Many lie on a kink.
+            array = np.array(array + 0.02 * np.abs(normal(*array.shape, seed=2)) + 0.005, "f")
+            weights[value.name] = array
+            graph.initializer[-1].CopyFrom(numpy_helper.from_array(array, value.name))
     weights = {name: a for name, a in weights.items() if a.size and np.isfinite(a).all()}
     y = (
         outputs[0]
@@ -67,8 +74,10 @@ def outcome(case):
     model.ir_version = min(max(model.ir_version, 4), 10)
     try:
         runtime = session(model)
-        runtime.run(None, {})
+        [y, *_] = runtime.run(None, {})
     except Exception:  # ORT lacks the operator.
+        return None
+    if y.shape != upstream.shape or not np.isfinite(y).all():  # ORT is wrong, or out of range.
         return None
     graph, y = model.graph, model.graph.output[0].name
     graph.node.append(helper.make_node("Mul", [y, "upstream"], ["weighted"]))
@@ -92,3 +101,11 @@ def outcome(case):
         if (np.isfinite(room) and not low - room <= ours <= high + room) or np.isnan(ours):
             return f"the slope along {name} is {low:.4g} to {high:.4g}, and we give {ours:.4g}"
     return ""
+
+
+@pytest.mark.slow
+def test_the_standards_cases():
+    outcomes = {case.name: own for case in cases() if (own := outcome(case)) is not None}
+    failed = {name: own for name, own in outcomes.items() if own}
+    assert {name: own for name, own in failed.items() if not name.startswith(LEFT)} == {}
+    assert len(outcomes) - len(failed) >= 710

@@ -1,5 +1,7 @@
 """Adapters and new heads, against PyTorch and NumPy."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -10,6 +12,7 @@ import ort_optim as oo
 
 torch = pytest.importorskip("torch")
 peers = pytest.importorskip("peers")
+DATA = Path(__file__).parents[1] / "data"
 X, Y = normal(5, 3, 32), normal(5, 2)
 
 
@@ -262,3 +265,137 @@ def test_a_head_needs_a_value_with_features():
     ]:
         with pytest.raises(ValueError, match=message):
             oo.with_head(backbone, value, 2, **options)
+
+
+def test_the_output_layer_is_left_out_unless_a_checkpoint_has_its_adapter():
+    """The fixture is one step of 137839d under `LoRA(rank=2)`, which then took every matrix."""
+    trainer = oo.Trainer(DATA / "adapted-v1.onnx", oo.AdamW(lr=0.1), lora=oo.LoRA(rank=2))
+    assert [name for name in trainer.state if name.endswith("A")] == ["first.weight.lora_A"]
+    trainer.load(DATA / "adapted-v1.safetensors")
+    assert len(trainer.state) == 4
+    trainer.step({"x": X[0]}, Y[:3])
+    np.testing.assert_allclose(trainer.predict({"x": X[0]}), np.load(DATA / "adapted-v1.npy"), 1e-4)
+
+
+class Detector(torch.nn.Module):
+    """As Silero's: a network for each sampling rate."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.slow, self.fast = (
+            torch.nn.Sequential(torch.nn.Linear(32, 8), torch.nn.Tanh(), torch.nn.Linear(8, 2))
+            for _ in range(2)
+        )
+
+    def forward(self, x, rate):
+        return self.fast(x) if bool(rate > 8000) else self.slow(x)
+
+
+@pytest.mark.parametrize("stored", ["outside", "initializers", "constants"])
+def test_weights_inside_a_branch_train_and_take_adapters(stored, tmp_path):
+    module, x, y, path = Detector(), X[:, 0], Y, tmp_path / "model.onnx"
+    example = torch.tensor(x), torch.tensor(1)
+    torch.onnx.export(
+        torch.jit.script(module), example, path, input_names=["x", "rate"], dynamo=False
+    )
+    graph = (model := onnx.load(path)).graph
+    for branch in graph.node[-1].attribute if stored != "outside" else ():
+        for tensor in [
+            t for t in graph.initializer if any(t.name in n.input for n in branch.g.node)
+        ]:
+            if stored == "constants":
+                branch.g.node.insert(
+                    0, onnx.helper.make_node("Constant", [], [tensor.name], value=tensor)
+                )
+            else:
+                branch.g.initializer.append(tensor)
+            graph.initializer.remove(tensor)
+    trainer, optimizer = (
+        oo.Trainer(model, oo.SGD(lr=0.3)),
+        torch.optim.SGD(module.parameters(), 0.3),
+    )
+    adapted = oo.Trainer(model, oo.SGD(lr=0.3), lora=oo.LoRA(rank=2))
+    assert sorted(adapted.state) == [
+        f"{n}.0.weight.lora_{m}" for n in ("fast", "slow") for m in "AB"
+    ]
+    for rate in (8000, 16000, 8000):
+        batch = {"x": x, "rate": np.array(rate)}
+        optimizer.zero_grad()
+        (loss := ((module(example[0], rate) - torch.tensor(y)) ** 2).mean()).backward()
+        optimizer.step()
+        assert trainer.step(batch, y) == pytest.approx(loss.item(), 1e-5)
+        assert adapted.step(batch, y) > adapted.evaluate(batch, y)
+    for own in (trainer, adapted):
+        own.export(path)
+        np.testing.assert_allclose(run(str(path), **batch), own.predict(batch), atol=1e-6)
+    assert "lora" not in str(onnx.load(path).graph)
+
+
+@pytest.mark.parametrize("form", ["QDQ", "QOperator"])
+def test_a_head_learns_on_a_statically_quantized_model(form, tmp_path):
+    from onnxruntime import quantization
+
+    torch.manual_seed(0)
+    layers = torch.nn.Conv2d(2, 6, 3), torch.nn.ReLU(), torch.nn.Conv2d(6, 8, 3), torch.nn.ReLU()
+    last = torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten(), torch.nn.Linear(8, 5)
+    images, labels = normal(4, 2, 7, 7), np.array([0, 1, 2, 1])
+    given, path, batches = tmp_path / "float.onnx", tmp_path / "model.onnx", iter([{"x": images}])
+    torch.onnx.export(
+        torch.nn.Sequential(*layers, *last),
+        (torch.tensor(images),),
+        given,
+        input_names=["x"],
+        dynamo=False,
+    )
+    reader = type("Reader", (), {"get_next": lambda _: next(batches, None)})()
+    quantization.quantize_static(given, path, reader, quantization.QuantFormat[form])
+    for value in (
+        "/3/Relu_output_0" if form == "QDQ" else "/2/Conv_output_0",
+        "/5/Flatten_output_0",
+    ):
+        model = oo.with_head(path, value, 3)
+        features = torch.tensor(run(oo.with_head(path, value), x=images))
+        exact = torch.nn.Sequential(*layers, *last[:2])(torch.tensor(images))
+        torch.testing.assert_close(features, exact, atol=0.02, rtol=0)
+        for options in ({}, {"train_only": ["head.*"]}):
+            trainer = oo.Trainer(model, oo.SGD(lr=1), loss="cross_entropy", **options)
+            weight, bias = (
+                torch.tensor(np.array(trainer.params[f"head.{n}"])) for n in ("weight", "bias")
+            )
+            logits = features @ weight.requires_grad_().T + bias
+            torch.nn.functional.cross_entropy(logits, torch.tensor(labels)).backward()
+            found = trainer.gradients({"x": images}, labels)[1]
+            np.testing.assert_allclose(found["head.weight"], weight.grad, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "way"), [("max", "newer"), ("attention", "older"), ("attention", "ours")]
+)
+def test_graph_networks_train_as_in_pytorch_geometric(kind, way):
+    layers = pytest.importorskip("torch_geometric.nn")
+
+    class Network(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            torch.manual_seed(0)
+            self.first = torch.nn.Linear(32, 6)
+            self.second = (
+                layers.SAGEConv(6, 2, "max")
+                if kind == "max"
+                else layers.GATConv(6, 1, 2, add_self_loops=way == "older")
+            )
+
+        def forward(self, x, links):
+            return self.second(self.first(x).tanh(), links)
+
+    module, links = Network(), np.array([[0, 1, 2, 3, 3, 4, 2], [1, 0, 1, 1, 2, 2, 0]])
+    batch = {"x": X[:, 0], "links": links}
+    tensors = {name: torch.tensor(array) for name, array in batch.items()}
+    trainer = oo.Trainer(peers.exported(module, tensors, way), oo.SGD(lr=0.3))
+    optimizer = torch.optim.SGD(module.parameters(), 0.3)
+    for _ in range(3):
+        optimizer.zero_grad()
+        (loss := ((module(**tensors) - torch.tensor(Y)) ** 2).mean()).backward()
+        optimizer.step()
+        assert trainer.step(batch, Y) == pytest.approx(loss.item(), 1e-5)

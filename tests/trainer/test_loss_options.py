@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from cases import snapshot, tower
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from small_models import normal, parse, scaled
 
@@ -224,3 +224,104 @@ def test_two_losses_on_one_output_share_a_target_or_take_one_each():
     expected = lambda p: F.mse_loss(p, tensor(UNIT)) + F.cross_entropy(p, tensor(CLASSES))  # noqa: E731
     for target in ([UNIT, CLASSES], {"y": UNIT, "y_2": CLASSES}):
         check(["mse", "cross_entropy"], expected, target)
+
+
+def linear(weight, inputs="float[n, t, 4] x", output="float[n, t, k] y"):
+    return parse(f"({inputs}) => ({output}) {{ y = MatMul(x, weight) }}", weight=weight)
+
+
+@settings(max_examples=12)
+@given(st.integers(0, 2**16), st.integers(0, 3), st.booleans())
+def test_ctc_is_pytorchs(seed, blank, padded):
+    random = np.random.default_rng(seed)
+    x, weight, counts = normal(3, 9, 4, seed=seed), normal(4, 4), random.integers(0, 4, 3)
+    labels = (random.integers(1, 3, (3, 3)) + blank) % 4
+    frames = random.integers(6, 10, 3) if padded else np.full(3, 9)
+    leaf = torch.tensor(weight, requires_grad=True)
+    log_p = (torch.tensor(x) @ leaf).log_softmax(-1).transpose(0, 1)
+    expected = F.ctc_loss(log_p, *map(torch.tensor, (labels, frames, counts)), blank)
+    expected.backward()
+    loss = oo.Loss("ctc", blank=blank, lengths="frames" if padded else None)
+    batch = {"x": x, "frames": frames} if padded else {"x": x}
+    target = np.where(np.arange(3) < counts[:, None], labels, -100)
+    value, gradients = oo.Trainer(linear(weight), oo.SGD(), loss=loss).gradients(batch, target)
+    assert value == pytest.approx(expected.item(), 1e-5)
+    np.testing.assert_allclose(gradients["weight"], leaf.grad, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [
+        ([1, 0], "other than the blank"),
+        ([-100, 1], "and then -100"),
+        ([4, 1], "classes"),
+        ([1, 1], "finite|inf"),
+    ],
+)
+def test_ctc_refuses_a_target_that_cannot_be(target, message):
+    trainer = oo.Trainer(linear(normal(4, 4)), oo.SGD(), loss="ctc")
+    with pytest.raises((ValueError, FloatingPointError), match=message):
+        trainer.step({"x": normal(1, 2, 4)}, np.array([target]))
+    assert trainer.step_count == 0
+
+
+def test_a_loss_on_arrays_matches_boxes():
+    x, weight, boxes = normal(2, 3, 4), normal(4, 4), [normal(2, 4, seed=1), normal(1, 4, seed=2)]
+
+    def matched(prediction, target):
+        gradient = np.zeros_like(prediction)
+        for own, guesses, wanted in zip(gradient, prediction, target, strict=True):
+            for box in wanted:
+                nearest = ((guesses - box) ** 2).sum(1).argmin()
+                own[nearest] += guesses[nearest] - box
+        return sum(
+            ((p[:, None] - t) ** 2).sum(2).min(0).sum()
+            for p, t in zip(prediction, target, strict=True)
+        ) / 2, gradient
+
+    leaf = torch.tensor(weight, requires_grad=True)
+    pairs = zip(torch.tensor(x) @ leaf, map(torch.tensor, boxes), strict=True)
+    expected = sum(torch.cdist(*pair).min(0)[0].square().sum() for pair in pairs) / 2
+    expected.backward()
+    trainer = oo.Trainer(linear(weight), oo.SGD(lr=1), loss=oo.Loss(matched, arrays=True))
+    assert trainer.evaluate({"x": x}, boxes) == pytest.approx(expected.item(), 1e-5)
+    assert trainer.step({"x": x}, boxes) == pytest.approx(expected.item(), 1e-5)
+    np.testing.assert_allclose(weight - trainer.params["weight"], leaf.grad, atol=1e-4)
+    wrong = oo.Trainer(linear(weight), oo.SGD(), loss=oo.Loss(lambda y: (0, y[0]), arrays=True))
+    with pytest.raises(ValueError, match="must have the shapes"):
+        wrong.step({"x": x})
+
+
+def test_a_loss_on_arrays_sees_the_dropout_of_its_step():
+    text = "(float[n, 4] x) => (float[n, 4] y) { h = MatMul(x, weight) y = Dropout(h, rate, on) }"
+    model = parse(text, weight=normal(4, 4), rate=np.float32(0.5), on=np.array(True))
+    losses = oo.Loss(lambda y: ((y * y).mean(), 2 * y / y.size), arrays=True), lambda y: y * y
+    trainers = [oo.Trainer(model, oo.SGD(lr=0.1), loss=loss, accumulate=2) for loss in losses]
+    for _ in range(5):
+        ours, expected = (trainer.step({"x": normal(6, 4)}) for trainer in trainers)
+        assert ours == pytest.approx(expected, 1e-5)
+
+
+def test_a_function_reads_the_models_inputs():
+    x, weight = normal(2, 3, 4), normal(4, 4)
+    trainer = oo.Trainer(linear(weight), oo.SGD(), loss=lambda y, *, x: abs(y - x))
+    assert trainer.step({"x": x}) == pytest.approx(abs(x @ weight - x).mean())
+
+
+def test_one_encoder_trains_on_pairs():
+    x, weight, mask = normal(6, 3, 4), normal(4, 5), np.tri(6, 3, dtype=int)
+    text = """(float[n, t, 4] x, int64[n, t] attention_mask) => (float[n, t, 5] y) { y = MatMul(x, weight) }"""
+    model = oo.with_head(parse(text, weight=weight), "y", normalize=True)
+    leaf = torch.tensor(weight, requires_grad=True)
+    first, second = F.normalize(
+        (torch.tensor(x) @ leaf * torch.tensor(mask)[..., None]).sum(1)
+    ).chunk(2)
+    (expected := F.cross_entropy(first @ second.T / 0.1, torch.arange(3))).backward()
+    trainer = oo.Trainer(
+        model, oo.SGD(), loss=oo.Loss("in_batch_softmax", temperature=0.1, pairs=True)
+    )
+    value, gradients = trainer.gradients({"x": x, "attention_mask": mask})
+    assert value == pytest.approx(expected.item(), 1e-5)
+    np.testing.assert_allclose(gradients["weight"], leaf.grad, atol=1e-4)
+    with pytest.raises(ValueError, match="even number"):
+        trainer.step({"x": x[:5], "attention_mask": mask[:5]})

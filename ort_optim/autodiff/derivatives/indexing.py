@@ -132,3 +132,14 @@ def tensor_scatter(node: Node, g: Tensor) -> list[Tensor]:
     places, zeros = places.op("Expand", shape), node.tape.zeros(node.proto.input[1])
     kept = g.op("ScatterElements", places, zeros, axis=axis)
     return [kept, g.op("GatherElements", places, axis=axis)]
+
+
+@derivative("OneHot")
+def one_hot(node: Node, g: Tensor) -> list[Tensor | None]:
+    off, on = (
+        (g * node.x.op("OneHot", node.input(1), unit, dtype=np.float32, **node.attributes)).op(
+            "ReduceSum", keepdims=0
+        )
+        for unit in np.eye(2, dtype=np.float32)
+    )
+    return [None, None, off.op("Reshape", [1]).op("Concat", on.op("Reshape", [1]), axis=0)]

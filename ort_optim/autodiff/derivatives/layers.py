@@ -33,7 +33,9 @@ def activation(node: Node, g: Tensor) -> list[Tensor]:
 @derivative(f"{DOMAIN}.CrossEntropy")
 def cross_entropy(node: Node, g: Tensor) -> list[Tensor]:
     inputs, like = [*node.inputs, g], [node.x.name]
-    return node.tape.kernel("CrossEntropyGradient", inputs, like, False, **node.attributes)
+    gradients = node.tape.kernel("CrossEntropyGradient", inputs, like, False, **node.attributes)
+    node.recorder.nodes[-1].name = node.proto.name and node.recorder.claim(node.proto.name)
+    return gradients  # It may meet a bad class first, and the name says what that means.
 
 
 @derivative(f"{DOMAIN}.Differentiated")

@@ -1,4 +1,4 @@
-"""Operators on quantized values, whose scales and integers stay frozen."""
+"""Operators on quantized values, whose integers stay frozen."""
 
 from __future__ import annotations
 
@@ -6,31 +6,53 @@ import numpy as np
 
 from ort_optim.autodiff.derivatives.registry import derivative
 from ort_optim.autodiff.tape import Node, Unsupported
-from ort_optim.recorder import Tensor
+from ort_optim.recorder import Tensor, count_up_to
+
+
+def _is_per_tensor(node: Node) -> bool:
+    return node.dims(1) in ((), (1,)) and not node.attributes.get("block_size")
+
+
+def _spread(node: Node, x: Tensor) -> Tensor:
+    """A scale or a zero point, as it applies to the elements of the input."""
+    if _is_per_tensor(node):
+        return x
+    if block := node.attributes.get("block_size"):
+        places = count_up_to(node.shape().op("Gather", [node.axis(1)])) // block
+        return x.op("Gather", places, axis=node.axis(1))
+    return x.op("Reshape", [-1] + [1] * (len(node.dims()) - 1 - node.axis(1)))
+
+
+def _for_scale(node: Node, each: Tensor) -> Tensor | None:
+    """From its gradient at each element. With both operators' shares, that is as in LSQ."""
+    scale = node.input(1).op("Identity")
+    return node.pull([_spread(node, scale) + node.zeros()], [each], [scale.name]).get(scale.name)
 
 
 @derivative("DequantizeLinear")
-def dequantize(node: Node, g: Tensor) -> Tensor:
+def dequantize(node: Node, g: Tensor) -> list[Tensor | None]:
     """A quantized value carries the gradient of the real number that it stands for."""
-    return g
+    if node.proto.input[1] not in node.varying:
+        return [g]
+    ones = node.input(1) * 0 + 1
+    levels = node.recorder.fresh("levels", np.float32)
+    inputs = [node.x, ones, node.optional(2)]
+    node.recorder.node("DequantizeLinear", inputs[: 2 + node.has(2)], [levels], **node.attributes)
+    return [g, _for_scale(node, g * levels)]
 
 
 @derivative("QuantizeLinear")
-def quantize(node: Node, g: Tensor) -> Tensor:
+def quantize(node: Node, g: Tensor) -> list[Tensor | None]:
     """Straight through where the value is not clamped, as in PyTorch's fake quantization."""
-    if node.y.dtype.kind not in "iu" or node.attributes.get("block_size"):
-        raise Unsupported("it quantizes activations to blocks, or to a type other than integers")
-
-    def along_axis(x: Tensor) -> Tensor:
-        if node.dims(1) in ((), (1,)):
-            return x
-        return x.op("Reshape", [-1] + [1] * (len(node.dims()) - 1 - node.axis(1)))
-
-    level = (node.x / along_axis(node.input(1))).op("Round")
+    if node.y.dtype.kind not in "iu":
+        raise Unsupported("it quantizes activations to a type other than integers")
+    ratio = node.x / _spread(node, node.input(1))
+    level = ratio.op("Round")
     if node.has(2):
-        level = level + along_axis(node.input(2).cast(np.float32))
+        level = level + _spread(node, node.input(2).cast(np.float32))
     limits = np.iinfo(node.y.dtype)
-    return node.masked(g, (level >= limits.min) & (level <= limits.max))
+    g = node.masked(g, (level >= limits.min) & (level <= limits.max))
+    return [g, _for_scale(node, -g * ratio) if node.proto.input[1] in node.varying else None]
 
 
 def _require_straight_through(node: Node, what: str) -> None:

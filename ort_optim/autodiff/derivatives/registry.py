@@ -25,7 +25,7 @@ BAG = "SumOfBags"
 # Operators whose result is flat in their inputs wherever it has a slope at all.
 STOPS = frozenset(
     {"Ceil", "Floor", "Round", "Sign", "Hardmax", "Shape", "Size"}
-    | {"Bernoulli", "EyeLike", "RandomNormalLike", "RandomUniformLike"}
+    | {"Bernoulli", "EyeLike", "RandomNormalLike", "RandomUniformLike", "ai.onnx.ml.Binarizer"}
 )
 
 

@@ -77,9 +77,9 @@ def grid_sample(node: Node, g: Tensor) -> list[Tensor | None]:
 @derivative("AffineGrid")
 def affine_grid(node: Node, g: Tensor) -> Tensor:
     """The identity's grid holds the coordinates that the matrix multiplies."""
-    rank = node.dims()[1]
-    if not isinstance(rank, int):
-        raise Unsupported("its matrix has no fixed size")
+    if not isinstance(count := node.dims(1)[0], int):
+        raise Unsupported("its number of axes is not known before the model runs")
+    rank = count - 2
     one = node.op("Concat", [1], node.input(1).op("Slice", [1], [2 + rank]), axis=0)
     identity = np.eye(rank, rank + 1, dtype=np.float32)[None]
     points = node.op("AffineGrid", identity, one, **node.attributes).op("Reshape", [-1, rank])

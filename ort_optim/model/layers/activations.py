@@ -67,7 +67,7 @@ def _cross_entropy(logits: Tensor, classes: Tensor, axis: int = -1) -> Tensor:
     return -logits.op("LogSoftmax", axis=axis).op("GatherElements", classes, axis=axis)
 
 
-@layer("CrossEntropyGradient", kernel=_has_one_class_a_row)
+@layer("CrossEntropyGradient", kernel=_has_one_class_a_row, fallible="ScatterElements")
 def _cross_entropy_gradient(logits: Tensor, classes: Tensor, g: Tensor, axis: int = -1) -> Tensor:
     """Softmax less one-hot, with no tensor of zeros."""
     dx = logits.op("Softmax", axis=axis) * g.op("ReduceSum", [axis])
