@@ -63,12 +63,18 @@ def recommender(threads: int) -> None:
 
 def minilm(threads: int) -> None:
     eager = {"PyTorch": (text_model.pytorch, 1.1)}
-    compiled = {"torch.compile": (text_model.pytorch_compiled, 1.1)}
+    compiled = {"torch.compile": (text_model.pytorch_compiled, 1.3)}
     compare(
         "training step, MiniLM, 16 x 32", text_model.ours, eager | compiled, threads, 32, calls=2
     )
     compare(
-        "training step, MiniLM, 16 x 128", text_model.ours, eager, threads, 128, calls=1, rounds=3
+        "training step, MiniLM, 16 x 128",
+        text_model.ours,
+        eager | compiled,
+        threads,
+        128,
+        calls=1,
+        rounds=3,
     )
 
 

@@ -166,7 +166,8 @@ def record(
     results += [x for each in gradients.values() for g in each.values() for x in _tensors(g)]
     kept = [*(x.name for x in results), *statistics.values(), *(check.flag for check in checks)]
     whole = edges.prune(tape.recorder.nodes, kept)
-    body = edges.prune(layers.expanded(whole, tape.recorder, fused, training.in_blocks), kept)
+    body = native.with_addends(tape, whole, kept)
+    body = edges.prune(layers.expanded(body, tape.recorder, fused, training.in_blocks), kept)
     made = [name for node in body if node.domain == DOMAIN for name in node.output]
     read = {name for node in body for name in edges.reads(node)}.union(*gradients.values())
     for item in forward.model.graph.input:

@@ -18,7 +18,7 @@ from ort_optim.ir import edges, loops, nodes
 from ort_optim.model import layers
 from ort_optim.recorder import Tensor, count_up_to
 
-LOGITS = 3 << 22  # So many at a time, unless that is under `_FEWEST` tokens.
+LOGITS = 3 << 21  # So many at a time, unless that is under `_FEWEST` tokens.
 MANY_CLASSES = 4096
 _FEWEST = 64
 _PRODUCTS = ("MatMul", "NarrowProduct")

@@ -6,8 +6,10 @@ looks at a node of a tape, and may record another way to the same value.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
 from functools import partial
+from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -16,9 +18,10 @@ from onnx import helper
 
 from ort_optim.autodiff.tape import Tape
 from ort_optim.graph.contract import DOMAIN
-from ort_optim.ir import nodes
+from ort_optim.ir import edges, nodes
 from ort_optim.model.body import View
 from ort_optim.model.lookups import reads_rows
+from ort_optim.model.shapes import Dims
 from ort_optim.model.windows import Window
 
 LOOKUP = "Lookup"  # A library with this kernel has them all.
@@ -50,6 +53,36 @@ def use_kernels(tape: Tape, body: Sequence[onnx.NodeProto]) -> list[onnx.NodePro
     recorded = tape.recorder.nodes
     recorded[:] = [new for node in recorded for new in replaced.get(id(node), [node])]
     return swept
+
+
+def with_addends(
+    tape: Tape, body: list[onnx.NodeProto], kept: Collection[str]
+) -> list[onnx.NodeProto]:
+    """Have a product's kernel add what follows, if that has its shape: an adapter, or a residual."""
+    readers = Counter([*kept, *(name for node in body for name in edges.reads(node))])
+    products = {
+        node.output[0]: node
+        for node in body
+        if node.op_type in (PRODUCT, "NarrowProduct") and node.op_type in tape.fused
+        if not any(node.input[2:3]) and readers[node.output[0]] == 1
+    }
+
+    def dims(name: str) -> Dims | None:
+        return (
+            tape.shapes.dims(like) if isinstance(like := tape.like.get(name, name), str) else like
+        )
+
+    def fused(node: onnx.NodeProto) -> onnx.NodeProto:
+        for y, other in permutations(node.input) if node.op_type == "Add" else ():
+            is_whole = node.output[0] in tape.sums or dims(y) == dims(other) is not None
+            if y in products and is_whole and len(dims(y) or ()) > 1:
+                copy = nodes.copy(products[y])
+                copy.input[2:3], copy.output[0] = [other], node.output[0]
+                tape.like[node.output[0]] = tape.like.get(y, y)
+                return copy
+        return node
+
+    return list(map(fused, body)) if products else body
 
 
 def _kernel(

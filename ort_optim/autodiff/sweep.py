@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import partial, reduce
+from functools import partial
 
 import onnx
 from onnx import helper
@@ -118,7 +118,10 @@ class Sweep:
     def _dense(self, name: str) -> Tensor:
         parts = self.parts[name]
         dense = [part for part in parts if isinstance(part, Tensor)]
-        total = reduce(Tensor.__add__, dense) if dense else self.tape.zeros(name)
+        total = dense[0] if dense else self.tape.zeros(name)
+        for part in dense[1:]:
+            total += part
+            self.tape.sums.add(total.name)
         if rows := [part for part in parts if isinstance(part, Rows)]:
             sparse, rank = joined(rows), len(self.tape.shapes.dims(name) or ())
             total = self.tape.scatter_add(total, sparse.indices, sparse.values, 0, rank)

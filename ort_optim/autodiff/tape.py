@@ -59,6 +59,7 @@ class Tape(Body):
         self.forward: list[onnx.NodeProto] = []
         self.readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
         self.like: dict[str, str | Dims] = {}  # For each result of `kernel`, see there.
+        self.sums: set[str] = set()  # Of two parts of a gradient, which have one shape.
         self.straight_through = False  # Whether gradients pass activations quantized on the fly.
         self.outside: Container[str] = ()  # As in `Training`.
         self.fused: Container[str] = ()  # The operators that the host has kernels for.

@@ -137,7 +137,8 @@ def _positions(node: View, rows: Tensor, earlier: Tensor) -> tuple[Tensor, Tenso
     total = less_one.source(0, "ReduceSum") if less_one and np.all(one == 1) else None
     new, old = (count_up_to(size).op("Unsqueeze", [0]) for size in (rows, earlier))
     if total and len(total.known_dims() or ()) == 2:
-        return new + earlier, old.op("Concat", new + earlier, axis=1), total.x.cast(np.int64) > 0
+        real = total.x.op("Reshape", node.x.op("Shape", end=1).op("Concat", rows + earlier, axis=0))
+        return new + earlier, old.op("Concat", new + earlier, axis=1), real.cast(np.int64) > 0
     lengths = node.input(5).cast(np.int64).op("Reshape", [-1, 1]) + 1
     starts = (earlier > 0).where(lengths - rows, 0)
     old, new = old + 0 * starts, new + starts
@@ -182,7 +183,8 @@ def _attended(
     for mask in masks:
         scores += mask
     y = scores.op("Softmax", axis=-1).op("MatMul", values).op("Transpose", perm=_SWAP)
-    return [x.cast(node.x.dtype) for x in (y.op("Reshape", [0, 0, -1]), *cache)]
+    y = y.op("Reshape", node.x.op("Shape", end=2).op("Concat", [-1], axis=0))  # Whatever the masks.
+    return [x.cast(node.x.dtype) for x in (y, *cache)]
 
 
 def rotary_embedding(node: View) -> Tensor | None:

@@ -6,7 +6,7 @@ and it would keep the parts of a whole layer alive.
 
 from __future__ import annotations
 
-from collections.abc import Container, Sequence
+from collections.abc import Container, Hashable, Sequence
 from functools import cache
 
 import numpy as np
@@ -16,6 +16,8 @@ from ort_optim.ir import edges, nodes
 from ort_optim.model.body import Body
 from ort_optim.model.shapes import Size
 from ort_optim.recorder import Tensor
+
+_REPEATED = ("Constant", "Range", "Cast", "Add", "Sub", "Gather", "Reshape", "Unsqueeze", "Concat")
 
 
 def measured_once(
@@ -55,6 +57,22 @@ def measured_once(
             return name
         return (vector(*sizes) if shapes.rank(name) else scalar(*sizes)).name
 
+    learned = edges.computed_from(kept, body.parameters)
+    firsts: dict[Hashable, str] = {}
+    originals: dict[str, str] = {}
+
+    def once(node: onnx.NodeProto) -> onnx.NodeProto:
+        """Each layer may work out the same positions, and ORT does not merge a `Range`."""
+        name, given = node.output[0], [originals.get(own, own) for own in node.input]
+        if node.op_type == "Identity":
+            originals[name] = given[0]
+        elif node.op_type in _REPEATED and name not in learned and not node.domain:
+            key = node.op_type, *given, *(own.SerializeToString() for own in node.attribute)
+            originals[name] = firsts.setdefault(key, name)
+            if originals[name] != name and node.op_type != "Constant":
+                return onnx.helper.make_node("Identity", [originals[name]], [name])
+        return node
+
     def rewrite() -> None:
         for node in kept:
             is_arithmetic = None not in (shapes.sizes(node.output[0]) or [None])
@@ -63,7 +81,7 @@ def measured_once(
             ) != node.input:
                 node = nodes.copy(node)
                 node.input[: len(names)] = names
-            recorder.nodes.append(node)
+            recorder.nodes.append(once(node))
 
     rewritten = recorder.aside(rewrite)[0]
     return edges.prune(rewritten, results)

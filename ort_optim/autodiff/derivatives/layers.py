@@ -60,7 +60,9 @@ def attention(node: Node, g: Tensor) -> list[Tensor]:
     shapes = [(*batch, *node.dims()[-2:]), *((*shared, *node.dims(i)[-2:]) for i in (1, 2))]
     shapes += [(*batch, rows, node.dims(1)[-2])] * biased
     inputs = [g, *map(node.optional, range(len(node.proto.input)))]
-    results = node.tape.kernel("AttentionGradient", inputs, shapes, biased=int(biased), **options)
+    results = node.tape.kernel(
+        "AttentionGradient", inputs, shapes, False, biased=int(biased), **options
+    )
     return [
         node.sum_between(own, dims, node.dims(index))
         for index, (own, dims) in enumerate(zip(results, shapes, strict=True))

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cmath>
+#include <memory>
 #include <vector>
 
 #include "../../operators.h"
@@ -60,7 +61,8 @@ class Leading {
   std::vector<int64_t> sizes_;  // From the last to the first.
 };
 
-// See model/attention.py. A gradient takes `g` first, and with `biased` gives that of the mask too.
+// See model/layers/attention.py. A gradient takes `g` first, and with `biased` gives that of the
+// mask too.
 template <bool kGradient>
 class Attend : public Operator {
  public:
@@ -115,8 +117,8 @@ class Attend : public Operator {
       for (int i = 0; i < kMasks; ++i) {
         if (!masks[i]) continue;
         const int64_t columns = Leading::size_of(*masks[i], 0);
-        *views[i] = {leading.at(*masks[i], number), Leading::size_of(*masks[i], 1) == 1 ? 0 : columns,
-                     columns != 1};
+        *views[i] = {leading.at(*masks[i], number),
+                     Leading::size_of(*masks[i], 1) == 1 ? 0 : columns, columns != 1};
       }
       head.queries = leading.at(q, number), head.result = result + number * a.rows * size;
       head.g = upstream ? upstream + number * a.rows * a.width : nullptr;
@@ -124,11 +126,13 @@ class Attend : public Operator {
     }
     // Each part sums the keys' gradients by itself, and their number follows from the sizes alone.
     a.head_count = groups_;
-    a.parts = std::max<int64_t>(std::min(ceil_div(kJobs, units + !units), groups_ * a.rows / kLeastRows), 1);
+    a.parts = std::max<int64_t>(
+        std::min(ceil_div(kJobs, units + !units), groups_ * a.rows / kLeastRows), 1);
     const int64_t spare = kGradient ? sizes[0] + sizes[1] : 0;
-    float* others = kGradient ? node.output<float>(Shape::of({units * (a.parts - 1) * spare})) : nullptr;
+    // No workspace, since ORT keeps an output that nothing reads until the run ends.
+    const std::unique_ptr<float[]> others(new float[units * (a.parts - 1) * spare]);
     const auto sum_of = [&](int64_t unit, int64_t part, int which) {
-      return part ? others + (unit * (a.parts - 1) + part - 1) * spare + which * sizes[0]
+      return part ? others.get() + (unit * (a.parts - 1) + part - 1) * spare + which * sizes[0]
                   : totals[which] + unit * sizes[which];
     };
     std::atomic<bool> failed{false};
@@ -191,8 +195,10 @@ class RotaryEmbedding : public Operator {
                   const float* from[3];
                   for (int i = 0; i < 3; ++i) from[i] = leading.at(given[i], row);
                   for (const int64_t stop = row + run; row < stop; ++row) {
-                    maths->layers.rotate(width / 2, back_, from[0], from[1], from[2], y + row * width);
-                    for (int i = 0; i < 3; ++i) from[i] += Leading::size_of(given[i], 1) == 1 ? 0 : width;
+                    maths->layers.rotate(width / 2, back_, from[0], from[1], from[2],
+                                         y + row * width);
+                    for (int i = 0; i < 3; ++i)
+                      from[i] += Leading::size_of(given[i], 1) == 1 ? 0 : width;
                   }
                 }
               });

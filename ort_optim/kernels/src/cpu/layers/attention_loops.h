@@ -13,7 +13,9 @@ struct Padded {
   int64_t step;
 
   float* row(int64_t number) const { return data + number * step; }
-  Padded from(int64_t first_row, int64_t column = 0) const { return {row(first_row) + column, step}; }
+  Padded from(int64_t first_row, int64_t column = 0) const {
+    return {row(first_row) + column, step};
+  }
   Strided plain() const { return {data, step, 1}; }
   Strided turned() const { return {data, 1, step}; }
 };
@@ -57,8 +59,8 @@ __attribute__((noinline)) void multiply_columns(Strided a, Padded b, Padded c, i
 }
 
 // For matrices that are in the cache already, so that nothing is packed.
-__attribute__((noinline)) void multiply_near(Strided a, Padded b, Padded c, int64_t rows, int64_t columns, int64_t depth,
-                   bool add = false) {
+__attribute__((noinline)) void multiply_near(Strided a, Padded b, Padded c, int64_t rows,
+                                             int64_t columns, int64_t depth, bool add = false) {
   constexpr int64_t kDepth = 96;  // So much of a strip of b stays in the first-level cache.
   for (int64_t j = 0; j < columns;) {
     const int64_t left = whole_vectors(columns - j) / kLanes;
@@ -67,8 +69,8 @@ __attribute__((noinline)) void multiply_near(Strided a, Padded b, Padded c, int6
                       : packs == 2 ? multiply_columns<2>
                                    : multiply_columns<kTilePacks>;
     for (int64_t k = 0; k < depth || !k; k += kDepth) {
-      loop({a.data + k * a.column_step, a.row_step, a.column_step}, b.from(k, j), c.from(0, j), rows,
-           depth - k < kDepth ? depth - k : kDepth, add || k);
+      loop({a.data + k * a.column_step, a.row_step, a.column_step}, b.from(k, j), c.from(0, j),
+           rows, depth - k < kDepth ? depth - k : kDepth, add || k);
     }
     j += packs * kLanes;
   }
@@ -77,7 +79,8 @@ __attribute__((noinline)) void multiply_near(Strided a, Padded b, Padded c, int6
 ORT_OPTIM_INLINE void copy_rows(const float* from, int64_t from_step, int64_t rows, int64_t width,
                                 float* to, int64_t to_step) {
   for (int64_t row = 0; row < rows; ++row) {
-    Thread().each(width, [&](auto at) { at.store(to + row * to_step, at.load(from + row * from_step)); });
+    Thread().each(width,
+                  [&](auto at) { at.store(to + row * to_step, at.load(from + row * from_step)); });
   }
 }
 
@@ -226,7 +229,8 @@ class Attending {
     }
     multiply_near(weights_.from(0, from_).plain(), values_.from(from_), result_, rows_, a_.width,
                   count_);
-    copy_rows(result_.data, result_.step, rows_, a_.width, head.result + first_ * a_.width, a_.width);
+    copy_rows(result_.data, result_.step, rows_, a_.width, head.result + first_ * a_.width,
+              a_.width);
   }
 
   ORT_OPTIM_INLINE void backward(const Head& head) {
@@ -234,12 +238,14 @@ class Attending {
     multiply_near(g_.plain(), turned_values_.from(0, from_), scores_, rows_, count_, a_.width);
     const float scale = a_.scale;
     for (int64_t i = 0; i < rows_; ++i) {
-      const MaskRow dropout(head.dropout, first_ + i, from_, 1), keep(head.keep, first_ + i, from_, 1);
+      const MaskRow dropout(head.dropout, first_ + i, from_, 1),
+          keep(head.keep, first_ + i, from_, 1);
       float *const scores = scores_.row(i), *const weights = weights_.row(i) + from_;
       float* const dmask = head.dmask ? head.dmask + (first_ + i) * a_.columns : nullptr;
       if (dmask) memset(dmask, 0, sizeof(float) * a_.columns);
       const auto dweight = [&](auto at) { return at.load(scores) * dropout(at); };
-      const float mean = Thread().sum(count_, [&](auto at) { return at.load(weights) * dweight(at); });
+      const float mean =
+          Thread().sum(count_, [&](auto at) { return at.load(weights) * dweight(at); });
       Thread().each(count_, [&](auto at) {
         const auto weight = at.load(weights), dscore = weight * (dweight(at) - mean);
         if (dmask) at.store(dmask + from_, dscore);
@@ -247,11 +253,12 @@ class Attending {
         if (head.dropout.data) at.store(weights, weight * dropout(at));
       });
     }
-    multiply_near(weights_.from(0, from_).turned(), g_, dvalues_.from(from_), count_, a_.width, rows_,
-                  true);
+    multiply_near(weights_.from(0, from_).turned(), g_, dvalues_.from(from_), count_, a_.width,
+                  rows_, true);
     multiply_near(scores_.turned(), queries_, dkeys_.from(from_), count_, a_.depth, rows_, true);
     multiply_near(scores_.plain(), keys_.from(from_), result_, rows_, a_.depth, count_);
-    copy_rows(result_.data, result_.step, rows_, a_.depth, head.result + first_ * a_.depth, a_.depth);
+    copy_rows(result_.data, result_.step, rows_, a_.depth, head.result + first_ * a_.depth,
+              a_.depth);
   }
 
   const Attention a_;

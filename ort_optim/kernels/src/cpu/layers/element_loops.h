@@ -145,7 +145,8 @@ ORT_OPTIM_INLINE void with_slope(F v, Use use) {
   } else {
     // (1 + tanh(u)) / 2 is the sigmoid of 2u.
     constexpr bool kCubic = kKind == Activation::kTanhGelu;
-    const F near = clamp(v, 1e3f), u = kCubic ? near * (1.59576912f + 0.07135482f * near * near) : v;
+    const F near = clamp(v, 1e3f),
+            u = kCubic ? near * (1.59576912f + 0.07135482f * near * near) : v;
     const F small = exponential(u < 0 ? u : -u), large = 1 / (1 + small);
     const F sigmoid = u < 0 ? small * large : large, slope = small * large * large;
     if constexpr (kKind == Activation::kSigmoid) return use(sigmoid, slope);
@@ -176,7 +177,8 @@ void activate(const Activating& a, int64_t begin, int64_t end) {
 // One row of a rotary embedding; `back`, of its gradient.
 ORT_OPTIM_LOOP void rotate(int64_t half, bool back, const float* x, const float* cos,
                            const float* sin, float* y) {
-  const float sign = back ? 1 : -1, *early = back ? sin + half : sin, *late = back ? sin : sin + half;
+  const float sign = back ? 1 : -1, *early = back ? sin + half : sin,
+              *late = back ? sin : sin + half;
   Thread().each(half, [&](auto at) {
     const auto first = at.load(x), second = at.load(x + half);
     at.store(y, first * at.load(cos) + sign * second * at.load(early));

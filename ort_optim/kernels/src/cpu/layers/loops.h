@@ -45,7 +45,7 @@ struct Matrices {
   int64_t c_step, rows, columns, depth;
 };
 
-// One head of queries: see `Attention` in model/attention.py. The masks' data may be null.
+// One head of queries: see `Attention` in model/layers/attention.py. The masks' data may be null.
 struct Head {
   Strided mask, keep, dropout, places, first, last;
   const float *queries, *g;

@@ -9,8 +9,8 @@
 namespace ort_optim::cpu {
 
 // a * b + bias, where each of the two is a matrix with its last axis for columns, or its transpose.
-// The result keeps the other axes of an `a` that is not transposed, and the bias may have its shape.
-// See `Product` in model/products.py for the forms that b may be stored in.
+// The result keeps the other axes of an `a` that is not transposed, and the bias may have its
+// shape. See model/layers/products.py for the forms that b may be stored in.
 class MatrixProduct : public Operator {
  public:
   explicit MatrixProduct(const Attributes& attributes)
@@ -33,10 +33,9 @@ class MatrixProduct : public Operator {
     const std::optional<Tensor> bias = node.optional("bias", absent_, 2);
     Stored stored{b.data, b.type, 0, 0, nullptr, nullptr, nullptr};
     const Layout left = layout_of(a).turned(turn_a_);
-    const Layout right =
-        (bits_ ? read_codes(node, b, stored)
-               : layout_of(b.of_type({Type::kFloat, Type::kHalf, Type::kBFloat})))
-            .turned(turn_b_);
+    const Layout right = (bits_ ? read_codes(node, b, stored)
+                                : layout_of(b.of_type({Type::kFloat, Type::kHalf, Type::kBFloat})))
+                             .turned(turn_b_);
     const int64_t rows = left.rows, columns = right.columns, depth = left.columns;
     if (right.rows != depth) a.refuse("does not fit the matrix " + b.shape.text());
     Shape shape = turn_a_ ? Shape::of({rows, columns}) : a.shape;
@@ -55,18 +54,17 @@ class MatrixProduct : public Operator {
                 thread_local std::vector<float> scratch(maths->layers.matrix_scratch + 64);
                 const int64_t row = job / across * height, column = job % across * width;
                 const int64_t step = whole ? columns : 0;
-                const Matrices part{
-                    {values + row * left.row_step, left.row_step, left.column_step},
-                    stored,
-                    column * right.column_step,
-                    right.row_step,
-                    right.column_step,
-                    {start ? start + row * step + column : nullptr, step, 1},
-                    c + row * columns + column,
-                    columns,
-                    std::min(height, rows - row),
-                    std::min(width, columns - column),
-                    depth};
+                const Matrices part{{values + row * left.row_step, left.row_step, left.column_step},
+                                    stored,
+                                    column * right.column_step,
+                                    right.row_step,
+                                    right.column_step,
+                                    {start ? start + row * step + column : nullptr, step, 1},
+                                    c + row * columns + column,
+                                    columns,
+                                    std::min(height, rows - row),
+                                    std::min(width, columns - column),
+                                    depth};
                 maths->layers.multiply_matrices(part, Workspace(scratch.data()).take<float>(0));
               });
   }

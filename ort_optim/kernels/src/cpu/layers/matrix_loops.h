@@ -43,7 +43,8 @@ ORT_OPTIM_INLINE void decode(const Stored& s, int64_t first, int64_t count, floa
 }
 
 // Those elements as floats: where they lie, or else in `room`.
-ORT_OPTIM_INLINE const float* floats_of(const Stored& s, int64_t first, int64_t count, float* room) {
+ORT_OPTIM_INLINE const float* floats_of(const Stored& s, int64_t first, int64_t count,
+                                        float* room) {
   const auto widen = [&](const auto* from) {
     Thread().each(count, [&](auto at) { at.store(room, at.load(from + first)); });
   };
