@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 import click_model
+import language_model
 import numpy as np
 import onnx
 import text_model
@@ -65,6 +66,13 @@ def javascript(folder: Path) -> None:
         f"  peak memory: {times['peak']:.0f} MiB, {times['peak'] / python:.2f}x Python's {python}"
     )
     print(f"  the first step, which opens its sessions: {times['first']:.1f} s")
+
+    options = {"loss": "next_token", "lora": oo.LoRA(), "recompute": True}
+    trainer = oo.Trainer(language_model.quantize(folder / "4-bit"), oo.AdamW(lr=1e-4), **options)
+    ids = language_model.IDS[:, :256]
+    write("lora", trainer, [({"input_ids": ids, "attention_mask": np.ones_like(ids)},)])
+    times = measured("lora")
+    print(f"SmolLM2-135M at 4 bits, 256 tokens: {times['step']:.1f} s, {times['peak']:.0f} MiB")
 
 
 class _Tensor(ctypes.Structure):

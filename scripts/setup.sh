@@ -40,8 +40,9 @@ newest_environment() {
     environment newest "$(printf %s, "$@" cpu)examples" \
         -r requirements/test.txt -r requirements/peers.txt -r requirements/newest.txt
     if on_linux_x86; then
-        # It would otherwise bring a PyTorch of its own choosing.
-        .venv/newest/bin/pip install --quiet --no-deps fbgemm-gpu-cpu==1.8.0
+        # They would otherwise bring a PyTorch or an ORT of their own choosing, or a web client.
+        .venv/newest/bin/pip install --quiet --no-compile --no-deps fbgemm-gpu-cpu==1.8.0 \
+            onnxruntime-genai torch_geometric xxhash
     fi
 }
 

@@ -16,7 +16,9 @@ import tokenizers
 import torch
 import transformers
 
+from ort_optim.autodiff import blockwise
 from ort_optim.ir import edges, nodes
+from ort_optim.model.layers import attention, products
 from ort_optim.recorder import make_model
 
 ARCHIVE = Path(__file__).parent / "data" / "optimum.tar.xz"
@@ -165,6 +167,15 @@ def built_by_genai(name, precision, folder, **options):
     pairs = [f"{key}={value}" for key, value in {"hf_token": "false", **options}.items()]
     builder.create_model(*arguments, **builder.parse_extra_options(*arguments, pairs))
     return result / "model.onnx"
+
+
+def use_small_blocks(monkeypatch):
+    """So that a tiny model goes through each loop several times."""
+    for owner, name, size in (
+        *((blockwise, "MANY_CLASSES", 8), (blockwise, "LOGITS", 0), (blockwise, "_FEWEST", 5)),
+        *((attention, "_ROWS", 4), (products, "_TILE", 600)),
+    ):
+        monkeypatch.setattr(owner, name, size)
 
 
 def dequantized(model):

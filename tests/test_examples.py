@@ -80,3 +80,11 @@ def test_a_replica_follows_the_replay(tmp_path):
     output = run("replay.py", "--days", "150", cwd=tmp_path)
     assert number_after("served RMSE", output) < number_after("the mean so far scores", output)
     assert number_after("differs from the trainer by", output) < 1e-5
+
+
+@pytest.mark.slow
+def test_smollm_learns_its_text(tmp_path):
+    pytest.importorskip("onnxruntime_genai")
+    before, after = re.findall(r"right answers: (\d+)", run("smollm.py", cwd=tmp_path))
+    assert (before, int(after) >= 15) == ("0", True)
+    assert (tmp_path / "out/smollm-adapter/adapter_config.json").is_file()

@@ -12,6 +12,9 @@ const open = (name) => Trainer.open(`${folder}/${name}`, { ort });
 const batches = (name) => JSON.parse(readFileSync(`${folder}/${name}.json`));
 const stepping = (trainer, own) => (call) => trainer.step(...own[call % own.length]);
 
+// `maxRSS` would start from that of the process that started this one.
+const peakMebibytes = () => /VmHWM:\s*(\d+)/.exec(readFileSync("/proc/self/status", "utf8"))[1] / 1024;
+
 /** In turns, of which the first two are not timed. `steps` has each one's calls a turn, too. */
 async function interleave(steps, rounds) {
   const seconds = Object.fromEntries(Object.keys(steps).map((name) => [name, []]));
@@ -79,14 +82,17 @@ const TASKS = {
       6,
     );
   },
+  async lora() {
+    const steps = { step: [stepping(await open("lora"), batches("lora")), 1] };
+    return { ...(await interleave(steps, 1)), peak: peakMebibytes() };
+  },
   async minilm() {
     const [trainer, own] = [await open("minilm"), batches("minilm")];
     const start = performance.now();
     await trainer.step(...own[0]);
     const first = (performance.now() - start) / 1e3;
     for (let call = 0; call < 2; call++) await trainer.step(...own[0]);
-    // `maxRSS` would start from that of the process that started this one.
-    const peak = /VmHWM:\s*(\d+)/.exec(readFileSync("/proc/self/status", "utf8"))[1] / 1024;
+    const peak = peakMebibytes();
     const forward = () => trainer.predict(own[0][0]);
     return {
       peak,

@@ -58,7 +58,7 @@ def use_kernels(tape: Tape, body: Sequence[onnx.NodeProto]) -> list[onnx.NodePro
 def with_addends(
     tape: Tape, body: list[onnx.NodeProto], kept: Collection[str]
 ) -> list[onnx.NodeProto]:
-    """Have a product's kernel add what follows, if that has its shape: an adapter, or a residual."""
+    """Have a product's kernel add what follows, if it has that shape: an adapter or a residual."""
     readers = Counter([*kept, *(name for node in body for name in edges.reads(node))])
     products = {
         node.output[0]: node

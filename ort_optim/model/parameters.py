@@ -227,7 +227,7 @@ def lift_constants(
                 and not is_mask(values)
             ):
                 lifted.add(name)
-        weights |= lifted - _statistics(model.graph) - set(filter(_BUFFER_NAME.search, lifted))
+        weights |= lifted - _statistics(model.graph) - {n for n in lifted if _BUFFER_NAME.search(n)}
     arrays.update({name: reader() for name, reader in read.items() if name in lifted})
     names = Recorder([*arrays, *nodes.every_name(model.graph)] if lifted else ())
     for graph in graphs if lifted else ():

@@ -149,7 +149,7 @@ def _from_peft(engine: Engine, folder: Path, rename: Rename) -> dict[str, np.nda
     try:
         from safetensors.numpy import load
     except ModuleNotFoundError:
-        raise ModuleNotFoundError("reading PEFT's folder needs `pip install safetensors`") from None
+        raise ModuleNotFoundError("reading PEFT's folder needs the extra 'peft'") from None
     config = json.loads((folder / _CONFIG).read_bytes())
     start = str(config.get("init_lora_weights")).lower()
     variants = [*filter(config.get, _VARIANTS), *filter(start.startswith, _CHANGING_THE_BASE)]

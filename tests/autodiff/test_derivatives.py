@@ -262,17 +262,22 @@ OTHER_OPSETS = [
     (21, "y = GroupNormalization<num_groups=2>(a, b, c)",
      lambda a, b, c: F.group_norm(a, 2, b, c), [(2, 4, 3), (4,), (4,)]),
     *(
-        (20, f'y = GridSample<mode="{ours}", padding_mode="{padding}", align_corners={corners}>(a, b)',
+        (20, f'y = GridSample<mode="{ours}", padding_mode="{padding}", '
+             f"align_corners={corners}>(a, b)",
          partial(F.grid_sample, mode=mode, padding_mode=padding, align_corners=bool(corners)),
          [(2, 2, 3, 4), (2, 3, 2, 2)])
         for ours, mode in (("linear", "bilinear"), ("cubic", "bicubic"), ("nearest", "nearest"))
         for padding, corners in (("zeros", 0), ("border", 1), ("reflection", 0), ("reflection", 1))
     ),
-    (16, "y = GridSample(a, b)", partial(F.grid_sample, align_corners=False), [(1, 2, 3, 4), (1, 3, 2, 2)]),
-    (20, "y = GridSample(a, b)", partial(F.grid_sample, align_corners=False), [(2, 2, 3, 4, 2), (2, 1, 3, 2, 3)]),
-    (20, "y = AffineGrid(a, [2, 1, 3, 4])", lambda a: F.affine_grid(a, (2, 1, 3, 4), False), [(2, 2, 3)]),
+    (16, "y = GridSample(a, b)", partial(F.grid_sample, align_corners=False),
+     [(1, 2, 3, 4), (1, 3, 2, 2)]),
+    (20, "y = GridSample(a, b)", partial(F.grid_sample, align_corners=False),
+     [(2, 2, 3, 4, 2), (2, 1, 3, 2, 3)]),
+    (20, "y = AffineGrid(a, [2, 1, 3, 4])",
+     lambda a: F.affine_grid(a, (2, 1, 3, 4), False), [(2, 2, 3)]),
     (17, "y = DFT<onesided=1>(a, 8)", lambda a: REAL(torch.fft.rfft(a[..., 0], 8)), [(2, 6, 1)]),
-    (20, "y = DFT<inverse=1>(a, 4, 1)", lambda a: REAL(torch.fft.ifft(torch.view_as_complex(a), 4, 1)), [(2, 5, 3, 2)]),
+    (20, "y = DFT<inverse=1>(a, 4, 1)",
+     lambda a: REAL(torch.fft.ifft(torch.view_as_complex(a), 4, 1)), [(2, 5, 3, 2)]),
     (17, "y = STFT(a, 2, b)",
      lambda a, b: REAL(torch.stft(a[..., 0], 4, 2, window=b, center=False, return_complex=True).mT),
      [(2, 11, 1), (4,)]),

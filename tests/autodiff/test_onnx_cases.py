@@ -4,6 +4,7 @@ import warnings
 
 import numpy as np
 import onnx
+import pytest
 from autodiff.harness import Step, normal, session
 from onnx import helper, numpy_helper
 

@@ -75,6 +75,23 @@ def test_the_recorded_cases(host, tmp_path):
         assert_agree(served(tmp_path / f"{name}.m", own[-1]["inputs"]), results[-1], 3e-4)
 
 
+@pytest.mark.parametrize("form", ["genai", "q4f16"])
+def test_a_language_model_of_4_bits_takes_ids_alone(host, form, monkeypatch, tmp_path):
+    shipped = pytest.importorskip("shipped_models")
+    shipped.use_small_blocks(monkeypatch)
+    if form == "genai":
+        path = shipped.built_by_genai("llama", "int4", tmp_path)
+    else:
+        path = shipped.converted("qwen/model.onnx", form, tmp_path)
+    trainer = oo.Trainer(path, oo.SGD(lr=1), loss="next_token", lora=oo.LoRA(), recompute=True)
+    trainer.bundle(tmp_path / "bundle")
+    ids = np.arange(3, 21).reshape(2, 9)
+    batch = {"input_ids": ids, "attention_mask": np.int64(ids < 19)}
+    calls = [*[call("step", batch)] * 3, call("evaluate", batch)]
+    results = host([call("open", path=tmp_path / "bundle"), *calls])
+    assert_agree(results[1:], in_python(trainer, calls), 2e-3)
+
+
 @everywhere
 @pytest.mark.parametrize("name", RECORDED)
 def test_a_bundle_of_format_1_still_trains(host, name):

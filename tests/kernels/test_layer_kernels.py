@@ -144,3 +144,86 @@ def test_lookups(call, dtype, width):
         assert_near(call("Lookup", [table, ids], [rows.shape])[0], rows, 0)
     with pytest.raises(AssertionError, match="idx=9"):
         call("LookupBags", [table, [9], [0, 1]], [(1, width)])
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "depth", "groups"), [(1, 1, 1, 1), (53, 70, 24, 2), (300, 300, 8, 2)]
+)
+@pytest.mark.parametrize("masks", ["none", "biased", "causal"])
+def test_attention(call, rows, columns, depth, groups, masks):
+    random, options = (
+        np.random.default_rng(0),
+        {"scale": 0.3, "rank": 4, "groups": groups, "shared": 1},
+    )
+    shapes = (2, groups, rows, depth), (2, 1, columns, depth), (2, 1, columns, depth + 3)
+    operands = [normal(random, *shape) for shape in (*shapes, (2, groups, rows, columns))]
+    dropout, others = 1, []
+    if masks == "biased":
+        dropout = np.float32(random.random((2, 1, rows, columns)) < 0.7)
+        others, options["absent"] = [operands[3], dropout], 1 << 4
+    elif masks == "causal":
+        operands[3] = np.float32(np.where(np.tri(rows, columns), 0, -np.inf))
+        others = [np.arange(columns, dtype="f")[None], np.arange(rows, dtype="f")[:, None]]
+        options["absent"] = 0b10111 << 3
+
+    def attend(q, k, v, mask):
+        return (0.3 * q @ k.mT + mask * (masks != "none")).softmax(-1) * torch.tensor(dropout) @ v
+
+    y, g, gradients = in_pytorch(attend, operands, random)
+    assert_near(call("Attention", [*operands[:3], *others], [y.shape], **options)[0], y, 1e-5)
+    options |= {"biased": int(masks == "biased"), "absent": options.get("absent", 0) << 1}
+    gradients = gradients[: 3 + options["biased"]]
+    inputs, shapes = [g, *operands[:3], *others], [own.shape for own in gradients]
+    for pair in zip(call("AttentionGradient", inputs, shapes, **options), gradients, strict=True):
+        assert_near(*pair, 1e-5)
+
+
+@pytest.mark.parametrize("turned", [0, 1])
+@pytest.mark.parametrize("form", ["float16", 4, 8])
+def test_narrow_products(call, form, turned):
+    random, (rows, columns) = np.random.default_rng(0), (41, 450)
+    a, options = normal(random, 7, columns if turned else rows), {"transB": turned}
+    addend = normal(random, 7, rows if turned else columns)
+    if form == "float16":
+        inputs = [matrix := normal(random, rows, columns).astype(form), addend]
+    else:
+        codes = random.integers(0, 2**form, (rows, 15, 32), np.uint8)
+        scales, zeros = (normal(random, rows, 15, 1) for _ in range(2))
+        matrix = ((codes - zeros) * scales).reshape(rows, -1)[:, :columns]
+        inputs = [
+            codes if form == 8 else codes[..., ::2] | codes[..., 1::2] << 4,
+            addend,
+            scales,
+            zeros,
+        ]
+        options |= {"rows": rows, "columns": columns, "bits": form, "block": 32}
+    [result] = call("NarrowProduct", [a, *inputs], [addend.shape], **options)
+    assert_near(result, np.float64(a) @ (matrix.T if turned else matrix) + addend, 1e-5)
+
+
+def test_the_other_layers_of_a_language_model(call):
+    random = np.random.default_rng(0)
+    x, gate, cos, sin = (normal(random, *shape) for shape in [(3, 5, 38)] * 2 + [(5, 38)] * 2)
+    classes = random.integers(0, 38, (3, 5, 1))
+    for name, inputs, function, options in [
+        ("RMSNorm", [x, cos[0]], lambda x, w: F.rms_norm(x, [38], w, 1e-5), {}),
+        ("GatedActivation", [gate, x], lambda a, b: F.silu(a) * b, {"activation": "silu"}),
+        ("Gelu", [x], lambda x: F.gelu(x, approximate="tanh"), {"approximate": 1}),
+        ("CrossEntropy", [x], lambda x: -x.log_softmax(2).gather(2, torch.tensor(classes)), {}),
+    ]:
+        y, g, gradients = in_pytorch(function, inputs, random)
+        shapes = [own.shape for own in inputs] + [(38,), None] * (name == "RMSNorm")
+        inputs += [classes] * (name == "CrossEntropy")
+        results = call(name, inputs, [y.shape], **options)
+        results += call(f"{name}Gradient", [*inputs, g], shapes, **options)
+        for pair in zip(results, [y, *gradients], strict=False):
+            assert_near(*pair, 1e-5, name)
+    y, g, [dx] = in_pytorch(
+        lambda x: (
+            x * torch.tensor(cos) + torch.cat([-x[..., 19:], x[..., :19]], 2) * torch.tensor(sin)
+        ),
+        [x],
+        random,
+    )
+    assert_near(call("RotaryEmbedding", [x, cos, sin], [x.shape])[0], y, 1e-6)
+    assert_near(call("RotaryEmbedding", [g, cos, sin], [x.shape], back=1)[0], dx, 1e-6)

@@ -5,8 +5,6 @@ import pytest
 from autodiff.harness import assert_close, normal
 
 import ort_optim as oo
-from ort_optim.autodiff import blockwise
-from ort_optim.model.layers import attention, products
 from ort_optim.trainer import memory
 
 torch = pytest.importorskip("torch")
@@ -17,12 +15,7 @@ IDS, MASK, TEXT = cases.IDS, cases.MASK, cases.TEXT
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    """So that a tiny model goes through each loop several times."""
-    for module, name, size in (
-        *((blockwise, "MANY_CLASSES", 8), (blockwise, "LOGITS", 0), (blockwise, "_FEWEST", 5)),
-        *((attention, "_ROWS", 4), (products, "_TILE", 600)),
-    ):
-        monkeypatch.setattr(module, name, size)
+    shipped.use_small_blocks(monkeypatch)
 
 
 def llama(folder, **options):
@@ -101,7 +94,7 @@ def test_what_a_step_keeps_is_in_proportion_to_the_tokens(monkeypatch, tmp_path)
     monkeypatch.setattr(memory, "host_memory", lambda: 0)
 
     def needed(trainer, tokens):
-        with pytest.raises(MemoryError, match="recompute=True.*accumulate=") as caught:
+        with pytest.raises(MemoryError, match=r"recompute=True.*accumulate=") as caught:
             trainer.step({"input_ids": np.ones((1, tokens), int)})
         number, unit = str(caught.value).split("over ")[1].split(",")[0].split()
         return float(number) * 1000 ** "BKMG".index(unit[0].upper())

@@ -310,8 +310,9 @@ def test_a_function_reads_the_models_inputs():
 
 def test_one_encoder_trains_on_pairs():
     x, weight, mask = normal(6, 3, 4), normal(4, 5), np.tri(6, 3, dtype=int)
-    text = """(float[n, t, 4] x, int64[n, t] attention_mask) => (float[n, t, 5] y) { y = MatMul(x, weight) }"""
-    model = oo.with_head(parse(text, weight=weight), "y", normalize=True)
+    model = oo.with_head(
+        linear(weight, "float[n, t, 4] x, int64[n, t] attention_mask"), "y", normalize=True
+    )
     leaf = torch.tensor(weight, requires_grad=True)
     first, second = F.normalize(
         (torch.tensor(x) @ leaf * torch.tensor(mask)[..., None]).sum(1)
