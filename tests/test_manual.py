@@ -140,6 +140,15 @@ def test_fine_tuning(page):
     inputs = {"ids": np.arange(8).reshape(4, 2)}
     page.run(oo=oo, batches=[(inputs, np.arange(4))] * 50)
     assert served("classifier.onnx", inputs).argmax(1).tolist() == [0, 1, 2, 3]
+
+    pytest.importorskip("peft")
+    shipped, ids = pytest.importorskip("shipped_models"), np.arange(8).reshape(2, 4)
+    shipped.converted("llama/model.onnx", "q4", ".").rename("model_q4.onnx")
+    assert page.run(texts=[ids] * 30, tokenizer=lambda ids, **_: {"input_ids": ids})["loss"] < 3.8
+    for name in ("encoder_model.onnx", "decoder_model_merged.onnx"):
+        shipped.exported(f"whisper/fp32/{name}", ".").rename(name)
+    page.run(audio=normal(2, 8, 3000), ids=ids)
+    assert served("encoder.onnx", {"input_features": page["audio"]}).shape == (2, 1500, 32)
     assert not page.left
 
 
