@@ -141,7 +141,11 @@ LOOP = """h = Loop(turns, "", first) <body = b (int64 i, bool c, float[3] v)
 @pytest.mark.parametrize(
     ("body", "message", "before"),
     [
-        ("[mystery] h = Det(table)", "Det node 'mystery': it has no gradient rule", ["table"]),
+        (
+            "r = ReduceMax(table) [mystery] h = Unique(r)",
+            "Unique node 'mystery': it has no gradient rule",
+            ["table"],
+        ),
         (LOOP, "Loop node 'h': .* export it unrolled", ["first", "table"]),
         (
             "q, s, z = DynamicQuantizeLinear(first) h = DequantizeLinear(q, s, z)",

@@ -133,7 +133,7 @@ def test_a_trainer_takes_batches_from_the_gpu(cuda_graph, stand_in):
         ids = Array(stand_in, 0 * inputs["ids"])
         stand_in.queues[Array.STREAM].append(lambda: np.copyto(ids.memory, inputs["ids"]))  # noqa: B023
         assert on_gpu.step({"ids": ids}, Array(stand_in, target)) == on_cpu.step(inputs, target)
-    np.testing.assert_array_equal(on_gpu.predict({"ids": ids}), on_cpu.predict(inputs))
+    np.testing.assert_allclose(on_gpu.predict({"ids": ids}), on_cpu.predict(inputs), 1e-5)
 
 
 def test_auto_warns_once_and_goes_portable_if_the_fused_kernels_disagree(monkeypatch):

@@ -37,7 +37,7 @@ def test_public_names():
         "Adam", "AdamW", "PartialRowwiseAdam",
         "Optimizer", "SparseGrad", "Trainer", "build_graph", "Param", "library_path",
         "OneCycle", "LinearLR", "WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "LRRangeTest",
-        "schedule_from_config", "Loss", "LoRA", "with_head", "Keys", "Replica",
+        "schedule_from_config", "Loss", "LoRA", "with_head", "joined", "Keys", "Replica",
     }  # fmt: skip
 
 

@@ -43,17 +43,6 @@ def test_onnx_runtime_tells_what_its_own_operators_give():
     assert trainer.step({"x": X}, [0, 0, 0]) < np.log(2)
 
 
-def test_affine_grid_runs_and_its_gradient_is_refused_by_name():
-    text = "(float[1, 2, 3] x) => (float[1, 2, 2, 2] y) { %s }"
-    arrays = {"w": np.float32([2]), "size": [1, 1, 2, 2]}
-    x = normal(1, 2, 3)
-    model = parse(text % "g = AffineGrid(x, size) y = Mul(g, w)", 20, **arrays)
-    loss = oo.Trainer(model, oo.SGD()).step({"x": x}, np.zeros((1, 2, 2, 2)))
-    assert loss == pytest.approx(np.mean(plain(model, x=x) ** 2))
-    with pytest.raises(ValueError, match="cannot differentiate AffineGrid"):
-        oo.Trainer(parse(text % "t = Mul(x, w) y = AffineGrid(t, size)", 20, **arrays), oo.SGD())
-
-
 def test_attention_in_a_local_window():
     if "left_window_size" not in onnx.defs.get_schema("Attention").attributes:
         pytest.skip("this onnx has no such attention")

@@ -97,6 +97,9 @@ export class Graphs {
       const options = {
         executionProviders: ["wasm"],
         logSeverityLevel: 4,
+        // Nodes still run one at a time. Otherwise ORT compares each value with all earlier ones,
+        // for memory to share, which takes minutes for a language model.
+        executionMode: "parallel",
         externalData: frozen ? [{ path: FROZEN, data: this.#files.get(FROZEN) }] : undefined,
         // It moves a Pad's zeros into a pool's own padding, which a pool may leave out.
         extra: { optimization: { disable_specified_optimizers: "Pad_Fusion" } },

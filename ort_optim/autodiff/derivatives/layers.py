@@ -34,7 +34,7 @@ def activation(node: Node, g: Tensor) -> list[Tensor]:
 def cross_entropy(node: Node, g: Tensor) -> list[Tensor]:
     inputs, like = [*node.inputs, g], [node.x.name]
     gradients = node.tape.kernel("CrossEntropyGradient", inputs, like, False, **node.attributes)
-    node.recorder.nodes[-1].name = node.proto.name and node.recorder.claim(node.proto.name)
+    node.recorder.nodes[-1].name = node.proto.name and node.recorder.claim(f"{node.proto.name}_0")
     return gradients  # It may meet a bad class first, and the name says what that means.
 
 
