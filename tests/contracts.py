@@ -4,6 +4,8 @@ import json
 
 import numpy as np
 
+from ort_optim.kernels.loans import Lender
+
 
 def contract_of(model):
     return json.loads({entry.key: entry.value for entry in model.metadata_props}["ort_optim"])
@@ -37,9 +39,16 @@ class Driver:
                 value = getattr(grads[name], role, grads[name])
                 integer = role in ("indices", "offsets")
                 feeds[input_name] = np.asarray(value, np.int64 if integer else np.float32)
-        if packed := self.contract.get("packed"):
-            parts = [grads[name] for name in packed["parameters"]]
-            feeds[packed["input"]] = np.concatenate(parts, None, dtype=np.float32)
+        if lent := self.contract.get("lent"):
+            arrays = [
+                np.array(
+                    getattr(grads[name], role, grads[name]),
+                    "q" if role in ("indices", "offsets") else "f",
+                )
+                for name, role in lent["arrays"]
+            ]
+            (lender := Lender()).lend(arrays)
+            feeds[lent["input"]] = np.array(lender.ticket, np.int64)
         outputs = self.run(feeds)
         for tensor in updated_tensors(self.contract):
             self.tensors[tensor["input"]] = outputs[tensor["output"] or tensor["input"]]

@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ort_optim.autodiff import losses, native, terms
+from ort_optim.autodiff import fusing, losses, native, terms
 from ort_optim.autodiff.criteria import Criterion, Losses, resolve
 from ort_optim.autodiff.losses import Labels
 from ort_optim.autodiff.recomputing import Kept, Segments, kept_for_backward
@@ -166,7 +166,7 @@ def record(
     results += [x for each in gradients.values() for g in each.values() for x in _tensors(g)]
     kept = [*(x.name for x in results), *statistics.values(), *(check.flag for check in checks)]
     whole = edges.prune(tape.recorder.nodes, kept)
-    body = native.with_addends(tape, whole, kept)
+    body = fusing.fused(tape, whole, kept)
     body = edges.prune(layers.expanded(body, tape.recorder, fused, training.in_blocks), kept)
     made = [name for node in body if node.domain == DOMAIN for name in node.output]
     read = {name for node in body for name in edges.reads(node)}.union(*gradients.values())
@@ -236,10 +236,9 @@ def _swept(
     seeds = {n: seed if term.count is None else seed * term.count for n, term in parts.items()}
     try:
         return {
-            name: run(
-                Sweep(tape, body, forward.trainable, sparse), [(term.value.name, seeds[name])]
-            )
+            name: fusing.located(tape, run(sweep, [(term.value.name, seeds[name])]))
             for name, term in parts.items()
+            for sweep in [Sweep(tape, body, forward.trainable, sparse)]
         }
     except Blocked as blocked:
         raise _refusal(blocked, forward.trainable) from None
@@ -262,6 +261,7 @@ def _taped(
     tape = Tape(graph, results, forward.model.opset_import[0].version, ranks)
     tape.padding.update(training.padding)
     tape.bags.update(training.bags)
+    tape.negative = {check.guarded: check.flag for check in checks if check.is_for_negative_ids}
     tape.outside, tape.weights = training.outside, forward.weights
     tape.tables = {name for name, array in forward.weights.items() if array.dtype in storage.FLOATS}
     tape.straight_through = bool(forward.roles.adapters)
@@ -300,4 +300,5 @@ def _moved(g: Tensor | Rows, move: Callable[[Tensor], Tensor]) -> Tensor | Rows:
     if g.pooled:
         weights = None if g.pooled.weights is None else move(g.pooled.weights)
         pooled = Pooled(move(g.pooled.offsets), move(g.pooled.values), weights)
-    return Rows(move(g.indices), move(g.values), g.padding_idx, pooled)
+    within = g.within and (move(g.within[0]), g.within[1])
+    return Rows(move(g.indices), move(g.values), g.padding_idx, pooled, within)

@@ -6,10 +6,8 @@ looks at a node of a tape, and may record another way to the same value.
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import permutations
 from typing import Any
 
 import numpy as np
@@ -18,10 +16,9 @@ from onnx import helper
 
 from ort_optim.autodiff.tape import Tape
 from ort_optim.graph.contract import DOMAIN
-from ort_optim.ir import edges, nodes
+from ort_optim.ir import nodes
 from ort_optim.model.body import View
 from ort_optim.model.lookups import reads_rows
-from ort_optim.model.shapes import Dims
 from ort_optim.model.windows import Window
 
 LOOKUP = "Lookup"  # A library with this kernel has them all.
@@ -48,41 +45,11 @@ def use_kernels(tape: Tape, body: Sequence[onnx.NodeProto]) -> list[onnx.NodePro
             own, found = tape.recorder.aside(partial(finder, tape, View(tape, node)))
             if found is not None:
                 replaced[id(node)] = own or [node]
-                taken.update(found.output)
+                taken.update(found.output, *(new.output for new in own))
         swept.append(node if found is None else found)
     recorded = tape.recorder.nodes
     recorded[:] = [new for node in recorded for new in replaced.get(id(node), [node])]
     return swept
-
-
-def with_addends(
-    tape: Tape, body: list[onnx.NodeProto], kept: Collection[str]
-) -> list[onnx.NodeProto]:
-    """Have a product's kernel add what follows, if it has that shape: an adapter or a residual."""
-    readers = Counter([*kept, *(name for node in body for name in edges.reads(node))])
-    products = {
-        node.output[0]: node
-        for node in body
-        if node.op_type in (PRODUCT, "NarrowProduct") and node.op_type in tape.fused
-        if not any(node.input[2:3]) and readers[node.output[0]] == 1
-    }
-
-    def dims(name: str) -> Dims | None:
-        return (
-            tape.shapes.dims(like) if isinstance(like := tape.like.get(name, name), str) else like
-        )
-
-    def fused(node: onnx.NodeProto) -> onnx.NodeProto:
-        for y, other in permutations(node.input) if node.op_type == "Add" else ():
-            is_whole = node.output[0] in tape.sums or dims(y) == dims(other) is not None
-            if y in products and is_whole and len(dims(y) or ()) > 1:
-                copy = nodes.copy(products[y])
-                copy.input[2:3], copy.output[0] = [other], node.output[0]
-                tape.like[node.output[0]] = tape.like.get(y, y)
-                return copy
-        return node
-
-    return list(map(fused, body)) if products else body
 
 
 def _kernel(
@@ -107,7 +74,17 @@ def _lookup(tape: Tape, node: View) -> onnx.NodeProto | None:
     table = node.proto.input[0]
     if table not in tape.tables or not reads_rows(node) or not node.known_dims(1):
         return None
-    _kernel(node, LOOKUP, [table, node.input(1).cast(np.int64).name])
+    ids = node.input(1).cast(np.int64)
+    if table in tape.outside:
+        _kernel(node, LOOKUP, [table, ids.name])
+        return node.proto
+    rows, negative = (node.recorder.fresh("rows", dtype) for dtype in (np.int64, np.float32))
+    _kernel(node, "Rows", [table, ids.name], [rows.name, negative.name])
+    tape.rows[table, node.proto.input[1]] = tape.assume(rows, node.known_dims(1) or ())
+    tape.like[negative.name] = ()
+    if flag := tape.negative.get(node.y.name):
+        node.recorder.node("Cast", [negative], [tape.tensor(flag)], to=onnx.TensorProto.BOOL)
+    _kernel(node, LOOKUP, [table, rows.name]).name = ""
     return node.proto
 
 
@@ -115,7 +92,8 @@ def _bags(tape: Tape, node: View) -> onnx.NodeProto | None:
     bag = tape.bags.get(node.y.name)
     if bag is None or bag.table not in tape.tables:
         return None
-    made = _kernel(node, "LookupBags", [bag.table, bag.indices, bag.offsets])
+    rows = tape.rows.get((bag.table, bag.indices), tape.tensor(bag.indices))
+    made = _kernel(node, "LookupBags", [bag.table, rows.name, bag.offsets])
     made.input.extend(filter(None, [bag.weights]))
     made.name = f"the bags of {bag.table}"
     return node.proto

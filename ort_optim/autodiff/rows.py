@@ -30,6 +30,8 @@ class Rows:
     values: Tensor  # float32 [n, *row_shape]
     padding_idx: int | None = None
     pooled: Pooled | None = None
+    # A wider matrix that holds the values, or the pooled ones, and their first column there.
+    within: tuple[Tensor, int] | None = None
 
 
 def joined(parts: Sequence[Rows]) -> Rows:

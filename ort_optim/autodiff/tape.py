@@ -60,6 +60,9 @@ class Tape(Body):
         self.readers: dict[str, list[onnx.NodeProto]] = defaultdict(list)
         self.like: dict[str, str | Dims] = {}  # For each result of `kernel`, see there.
         self.sums: set[str] = set()  # Of two parts of a gradient, which have one shape.
+        self.slices: dict[str, tuple[Tensor, range]] = {}  # Gradients that are columns of another.
+        self.rows: dict[tuple[str, str], Tensor] = {}  # By table and ids, as a kernel has checked.
+        self.negative: dict[str, str] = {}  # The flag for a negative id, by the lookup's output.
         self.straight_through = False  # Whether gradients pass activations quantized on the fly.
         self.outside: Container[str] = ()  # As in `Training`.
         self.fused: Container[str] = ()  # The operators that the host has kernels for.

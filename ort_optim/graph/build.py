@@ -137,12 +137,18 @@ class StepGraph:
         return self._given_reports[-1]
 
     def add(
-        self, name: str, param: Param, weights: Tensor, gradient: dict[str, Tensor] | None = None
+        self,
+        name: str,
+        param: Param,
+        weights: Tensor,
+        gradient: dict[str, Tensor] | None = None,
+        within: tuple[Tensor, int] | None = None,
     ) -> None:
         """Update `weights`, an input of the graph.
 
         `gradient` maps `values`, and `indices`, `offsets` and `weights` where they apply, to
-        tensors already recorded. Without it they become inputs.
+        tensors already recorded. Without it they become inputs. The values of a table's gradient
+        may also lie `within` a wider matrix, from that column on.
         """
         group = self._group_of[name]
         rule = self._groups[group].rule
@@ -157,9 +163,12 @@ class StepGraph:
             tensors[slot.name] = self.input(stem, slot.dtype, shape)
             if not in_step:
                 outputs[slot.name] = self._output(f"{stem}.new", slot.dtype, shape)
-        packed = in_step and step_operator.is_worth_packing(param)
-        given = gradient or ({} if packed else self._gradient_inputs(name, param))
-        self._parameters[name] = Parameter(param, group, tensors, outputs, given, not gradient)
+        given, column = gradient or ({} if in_step else self._gradient_inputs(name, param)), None
+        if in_step and within:
+            given, column = given | {"values": within[0]}, within[1]
+        self._parameters[name] = Parameter(
+            param, group, tensors, outputs, given, not gradient, column
+        )
 
     def _output(self, name: str, dtype: DTypeLike, shape: Shape) -> Tensor:
         tensor = self.recorder.fresh(name, dtype)
@@ -209,15 +218,15 @@ class StepGraph:
         ]
         workspaces: list[Tensor] = []
         if self._functions.is_fused(step_operator.STEP):
-            packed = loss_scale
-            if names := [name for name, p in self._parameters.items() if not p.gradient]:
-                packed = self.input("gradients", np.float32, [None])
-                contract["packed"] = {"input": packed.name, "parameters": names}
+            ticket = loss_scale
+            if arrays := step_operator.lent(self._parameters):
+                ticket = self.input("ticket", np.int64, ())
+                contract["lent"] = {"input": ticket.name, "arrays": arrays}
             scalars = [step, loss_scale, self._scalar(self.scalars, "seed", np.int64(0))]
             scale, *workspaces = step_operator.step(
                 self._status, [*scalars, *chain(*rates)], rules,
                 [rate.get("overrides") for rate in self._rates],
-                reports, packed, self._parameters, self._options,
+                reports, ticket, self._parameters, self._options,
             )  # fmt: skip
         else:
             scale = checks.gate(

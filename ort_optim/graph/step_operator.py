@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import onnx
 
 from ort_optim.graph import checks, update
 from ort_optim.graph.contract import DOMAIN
@@ -20,16 +21,15 @@ from ort_optim.rules import Rule
 from ort_optim.rules.operators import operator_attributes, operator_name
 
 STEP = "Step"
-
-# Copying this many elements into one input costs less than an input of their own.
-_LARGEST_PACKED = 1 << 13
+_PRODUCTS = ("MatrixProduct", "NarrowProduct")
 
 
 @dataclass(frozen=True)
 class Parameter:
     """One parameter of the CPU's `Step` operator.
 
-    A dense `gradient` without tensors is packed: it is the next stretch of one input.
+    A `gradient` without tensors is lent: see `kernels/loans.py`. With a `column`, its values are
+    those from there on in a wider matrix.
     """
 
     param: Param
@@ -38,10 +38,30 @@ class Parameter:
     outputs: dict[str, Tensor]  # Empty if `Step` updates them.
     gradient: dict[str, Tensor]
     gradient_is_input: bool
+    column: int | None = None
 
 
-def is_worth_packing(param: Param) -> bool:
-    return param.gradient == "dense" and param.has_at_most(_LARGEST_PACKED)
+def lent(parameters: Mapping[str, Parameter]) -> list[tuple[str, str]]:
+    """The arrays of a loan in order: each one's parameter, and its role unless it is dense."""
+    arrays = []
+    for name, p in ((name, p) for name, p in parameters.items() if not p.gradient):
+        has = {"offsets": p.param.gradient == "pooled", "weights": p.param.weighted}
+        roles = [role for role in checks.GRADIENT_ROLES if has.get(role, True)]
+        arrays += [(name, role) for role in ([""] if p.param.gradient == "dense" else roles)]
+    return arrays
+
+
+def _squares(values: Tensor, writers: Mapping[str, onnx.NodeProto]) -> Tensor | None:
+    """If one of our products writes a gradient, it also takes the sum of its squares."""
+    node = writers.get(values.name)
+    while node is not None and node.op_type in ("Identity", "Reshape", "Transpose"):
+        node = writers.get(node.input[0])
+    if node is None or node.op_type not in _PRODUCTS:
+        return None
+    if len(node.output) == 1:
+        node.output.append(values.recorder.claim("squares"))
+        node.attribute.append(onnx.helper.make_attribute("measured", 1))
+    return values.recorder.tensor(node.output[1], np.float32)
 
 
 def step(
@@ -50,16 +70,18 @@ def step(
     rules: Sequence[Rule],
     overrides: Sequence[Tensor | None],
     reports: Sequence[Tensor],
-    packed: Tensor,
+    ticket: Tensor,
     parameters: Mapping[str, Parameter],
     options: checks.StepOptions,
 ) -> list[Tensor]:
-    """Write `status`. Returns the factor for every gradient, and then two workspaces.
+    """Write `status`. Returns the factor for every gradient, and then values of no further use.
 
     `scalars` are step, loss_scale, seed, and each group's rate and momentum. A group may
     have `overrides`.
     """
-    inputs, count = [*scalars, *reports, packed], 0
+    inputs, count = [*scalars, *reports, ticket], 0
+    recorder, sums = status.recorder, dict[str, Tensor]()
+    writers = {node.output[0]: node for node in recorder.nodes}
     attributes: dict[str, Any] = {"finite": options.finite, "clip_norm": options.clip_norm or 0.0}
     for number, (name, p) in enumerate(parameters.items()):
         if p.outputs:
@@ -67,7 +89,11 @@ def step(
         inputs += [t for t in (overrides[p.group], *p.tensors.values()) if t is not None]
         inputs += [p.gradient[role] for role in checks.GRADIENT_ROLES if role in p.gradient]
         own = {"number": number, "group": p.group, "salt": update.salt(name)}
-        own["packed"] = not p.gradient
+        own |= {"lent": 1} if not p.gradient else {} if p.column is None else {"column": p.column}
+        is_checked = p.gradient and options.finite and not options.norm
+        if is_checked and (squares := _squares(p.gradient["values"], writers)) is not None:
+            inputs.append(sums.setdefault(squares.name, squares))
+            own["measured"] = 1
         if p.param.gradient != "dense":
             own |= {"sparse": True, **checks.indexed_attributes(p.param)}
         attributes |= {f"parameter{count}.{key}": value for key, value in own.items()}
@@ -76,8 +102,7 @@ def step(
         shared = {"rule": operator_name(rule), **operator_attributes(rule)}
         shared |= update.option_attributes(options, overrides[index] is not None)
         attributes |= {f"group{index}.{key}": value for key, value in shared.items()}
-    recorder = status.recorder
     outputs = [recorder.fresh(name, np.float32) for name in ("scale", "runs", "sums")]
     sizes = {"groups": len(rules), "reports": len(reports), "parameters": count}
     recorder.node(STEP, inputs, [status, *outputs], domain=DOMAIN, **attributes, **sizes)
-    return outputs
+    return [*outputs, *sums.values()]

@@ -18,6 +18,7 @@ from ort_optim.recorder import Operand, Recorder, Tensor
 
 # What a pass gives for a node: the new values of its outputs, or None to leave it alone.
 Replacement: TypeAlias = Tensor | Sequence[Tensor | None] | None
+NEGATIVE = "is negative (negative_ids='wrap' counts such an id from the table's end)"
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,10 @@ class Check:
     guarded: str
     kind: type[Exception]
     message: str
+
+    @property
+    def is_for_negative_ids(self) -> bool:
+        return self.message.endswith(NEGATIVE)
 
 
 @dataclass(frozen=True)

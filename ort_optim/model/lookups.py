@@ -10,7 +10,7 @@ import onnx
 
 from ort_optim.graph.coalesce import any_true
 from ort_optim.ir import edges, nodes
-from ort_optim.model.body import Body, Check, View
+from ort_optim.model.body import NEGATIVE, Body, Check, View
 from ort_optim.recorder import Tensor
 
 _LOOKUPS = ("Gather", "GatherElements", "GatherND", "com.microsoft.GatherBlockQuantized")
@@ -74,8 +74,7 @@ def check_ids(
         is_table = table in tables or node.proto.domain
         if not is_table or not reads_rows(node) or node.proto.name in may_wrap:
             return None
-        advice = "negative_ids='wrap' counts such an id from the table's end"
-        return node.input(1) < 0, f"an id for {table!r} is negative ({advice})"
+        return node.input(1) < 0, f"an id for {table!r} {NEGATIVE}"
 
     _check_lookups(body, data, check)
 

@@ -32,7 +32,8 @@ from ort_optim.recorder import Recorder, Shape, Tensor, make_model, value_info
 class KeyedGraph:
     """A model to run. `inputs` and `outputs` give a key for each of its names.
 
-    `terms` names the terms of the loss whose pending gradients it gives.
+    `terms` names the terms of the loss whose pending gradients it gives. `lent` has the
+    gradients that are no inputs, as `step_operator.lent` lists them.
     """
 
     model: onnx.ModelProto
@@ -40,6 +41,7 @@ class KeyedGraph:
     outputs: dict[str, str]
     faults: Faults = field(default_factory=Faults)
     terms: tuple[str, ...] = ()
+    lent: Sequence[tuple[str, str]] = ()
 
 
 def data_key(name: str) -> str:
@@ -62,8 +64,8 @@ def keyed_step(
     keys[contract["status"]] = "status"
     for number, group in enumerate(contract["groups"]):
         keys |= {name: f"{role}/{number}" for role, name in group["inputs"].items()}
-    if packed := contract.get("packed"):
-        keys[packed["input"]] = "gradient/packed"
+    lent = contract.get("lent", {"input": "", "arrays": []})
+    keys[lent["input"]] = "ticket"
     training = contract.get("training", {})
     written = [(buffer_key(own["input"]), own) for own in training.get("statistics", ())]
     for entry in contract["parameters"]:
@@ -78,6 +80,7 @@ def keyed_step(
         {value.name: keys[value.name] for value in model.graph.input},
         {value.name: keys[value.name] for value in model.graph.output},
         Faults(parameters, [group["pattern"] for group in contract["groups"]], checks),
+        lent=[(name, role) for name, role in lent["arrays"]],
     )
 
 

@@ -74,9 +74,10 @@ class Program:
         graph.readings.append(value_info(loss, ()))
         for name, gradient in result.gradients.items():
             param, parts = _described(weights[name], gradient)
+            within = gradient.within if isinstance(gradient, Rows) else None
             if name in forward.training.outside:
                 param = with_any_rows(name, param)
-            graph.add(name, param, recorder.tensor(name, weights[name].dtype), parts)
+            graph.add(name, param, recorder.tensor(name, weights[name].dtype), parts, within)
 
         keys = {value.name: data_key(value.name) for value in result.graph_inputs}
         keys |= {value.name: tensor_key(value.name, self.trained) for value in result.weights}

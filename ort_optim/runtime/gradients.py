@@ -69,6 +69,25 @@ def dense_values(name: str, grad: Any, weights: Buffer, device: Device) -> Array
     return values
 
 
+def as_it_stands(grad: SparseGrad, weights: Buffer | None) -> IndexedGradient | None:
+    """A short way for the usual gradient, of NumPy arrays that need no conversion."""
+    indices, values, offsets = grad.indices, grad.values, grad.offsets
+    is_usual = grad.weights is None and grad.pooling is None and grad.padding_idx is None
+    if weights is None or not is_usual:
+        return None
+    arrays = {"indices": indices, "values": values}
+    for vector in (indices,) if offsets is None else (indices, offsets):
+        if type(vector) is not np.ndarray or vector.dtype is not INT64 or vector.ndim != 1:
+            return None
+    kind, rows, shape = "sparse", len(indices), weights.shape
+    if offsets is not None:
+        kind, rows, arrays["offsets"] = "pooled", len(offsets) - 1, offsets
+    is_plain = type(values) is np.ndarray and values.dtype is FLOAT32
+    if not (is_plain and shape and values.shape == (rows, *shape[1:])):
+        return None
+    return IndexedGradient(_cached_param(shape, weights.dtype, kind, "sum", False, None), arrays)
+
+
 def indexed_gradient(
     name: str, grad: SparseGrad | RowsGrad, weights: Buffer, device: Device
 ) -> IndexedGradient:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import threading
 from collections.abc import Hashable, Mapping
 from typing import Any
@@ -11,10 +10,11 @@ import numpy as np
 
 from ort_optim.graph.checks import StepOptions
 from ort_optim.graph.contract import STATUS_BASE, Cause
+from ort_optim.kernels.loans import Lender
 from ort_optim.program.graphs import KeyedGraph
 from ort_optim.runtime import faults
 from ort_optim.runtime.binding import Binding
-from ort_optim.runtime.gradients import FLOAT32, Array, IndexedGradient
+from ort_optim.runtime.gradients import FLOAT32, INT64, Array, IndexedGradient
 from ort_optim.runtime.sessions import Sessions
 from ort_optim.runtime.store import Store, Table
 
@@ -50,11 +50,12 @@ class StepRunner:
                 case "gradient", role, parameter:
                     self._gradients[parameter][role] = name
         self._dense = {n: own["values"] for n, own in self._gradients.items() if len(own) == 1}
-        self._packed: list[str] = []
-        if "gradient/packed" in self._inputs:
-            self._packed = [name for name, roles in self._gradients.items() if not roles]
-            size = sum(math.prod(store.shapes[name]) for name in self._packed)
-            self._pack = store.device.zeros((size,), FLOAT32)
+        self._indexed = {n: own for n, own in self._gradients.items() if len(own) > 1}
+        self._lent, self._lender, self._on_loan = graph.lent, None, list[Any]()
+        self._ticket = store.device.zeros((), INT64)
+        if graph.lent:
+            self._lender = Lender()
+            self._ticket.assign(np.array(self._lender.ticket, INT64))
         self._loose = [name for name in self.elastic if store.key(name) in self._inputs]
         self.bind()
 
@@ -66,7 +67,9 @@ class StepRunner:
         for name in (*store.shapes, *store.untrained.tensors):
             if name not in self.elastic:
                 held |= self._keyed(name, store.table(name))
-        self._bind(binding, held | ({"gradient/packed": self._pack} if self._packed else {}))
+        self._bind(binding, held | {"ticket": self._ticket})
+        if self._lender:
+            self._lender.avoid(extents.starts, extents.ends)
         self._placed: dict[str, list[tuple[int, tuple[int, ...]]]] = {}
         self.binding, self.extents = binding, extents
 
@@ -102,11 +105,14 @@ class StepRunner:
     def feed_gradients(
         self, dense: Mapping[str, Any], indexed: Mapping[str, IndexedGradient]
     ) -> None:
-        if self._packed:
-            np.concatenate([dense[name] for name in self._packed], None, self._pack.read())
+        if self._lender:
+            self._on_loan = [
+                indexed[n].arrays[role] if role else dense[n] for n, role in self._lent
+            ]
+            self._lender.lend(self._on_loan)
         self.binding.feed(self._dense, dense)
-        for name, gradient in indexed.items():
-            self.binding.feed(self._gradients[name], gradient.arrays)
+        for name, roles in self._indexed.items():
+            self.binding.feed(roles, indexed[name].arrays)
 
     def run(
         self, gradients: Mapping[str, IndexedGradient], scaled: bool = True
@@ -134,6 +140,7 @@ class StepRunner:
             raise
         finally:
             binding.release()
+            self._on_loan.clear()
         status, loss = self._settle() if store.tensors.versioned else counter.settle()
         if not status:
             return True, loss

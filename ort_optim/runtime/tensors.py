@@ -112,12 +112,12 @@ class Extents:
                     f"{first} and {second} share memory; pass a tied weight once, "
                     "with its gradients added up"
                 )
-        self._starts = [start for start, _, _ in ranges]
-        self._ends = [end for _, end, _ in ranges]
+        self.starts = [start for start, _, _ in ranges]
+        self.ends = [end for _, end, _ in ranges]
 
     def overlap(self, buffer: Buffer) -> bool:
-        before = bisect_left(self._starts, buffer.pointer + buffer.nbytes)
-        return before > 0 and self._ends[before - 1] > buffer.pointer
+        before = bisect_left(self.starts, buffer.pointer + buffer.nbytes)
+        return before > 0 and self.ends[before - 1] > buffer.pointer
 
 
 class Tensors:

@@ -22,6 +22,7 @@ from ort_optim.runtime.gradients import (
     IndexedGradient,
     RowsGrad,
     SparseGrad,
+    as_it_stands,
     dense_values,
     indexed_gradient,
 )
@@ -50,7 +51,7 @@ def conformed(
         raise TypeError(f"a step takes a mapping of names to gradients, got {type(grads).__name__}")
     dense: dict[str, Array] = {}
     indexed: dict[str, IndexedGradient] = {}
-    shapes = store.shapes
+    shapes, weights = store.shapes, store.tensors.weights
     for name in sparse:
         if not isinstance(grads.get(name), SparseGrad | None):
             raise TypeError(
@@ -59,6 +60,8 @@ def conformed(
     for name, grad in grads.items():
         if type(grad) is np.ndarray and grad.dtype is FLOAT32 and grad.shape == shapes.get(name):
             dense[name] = grad
+        elif type(grad) is SparseGrad and (own := as_it_stands(grad, weights.get(name))):
+            indexed[name] = own
         elif name not in shapes:
             raise ValueError(f"there is no parameter {name!r}; the names are {listed(shapes)}")
         elif isinstance(grad, SparseGrad | RowsGrad):

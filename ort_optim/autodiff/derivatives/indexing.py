@@ -16,18 +16,24 @@ def _from_zero(indices: Tensor, size: Tensor) -> Tensor:
     return indices + (indices < 0).cast(np.int64) * size
 
 
-def _rows(node: Node, indices: Tensor) -> tuple[Tensor, int | None]:
+def _rows(node: Node, ids: Tensor) -> tuple[Tensor, int | None]:
     """The rows of a lookup's gradient, and the one among them that is to be left out."""
     padding = node.tape.padding.get(node.proto.output[0])
+    checked = None if node.axis(0) else node.tape.rows.get((node.proto.input[0], ids.name))
+    indices = ids.cast(np.int64) if checked is None else checked
+    if node.tape.shapes.rank(ids.name) != 1:
+        indices = indices.op("Reshape", [-1])
     if node.proto.input[0] in node.tape.outside:
         return indices if padding is None else indices.equals(padding).where(-1, indices), -1
+    if checked is not None:
+        return indices, padding
     return _from_zero(indices, node.tape.vector([node.dims()[node.axis(0)]])), padding
 
 
 @derivative("Gather")
 def gather(node: Node, g: Tensor) -> Tensor | Rows:
     dims, axis = node.dims(), node.axis(0)
-    indices, padding = _rows(node, node.input(1).cast(np.int64).op("Reshape", [-1]))
+    indices, padding = _rows(node, node.input(1))
     if node.tape.shapes.rank(node.proto.input[1]) == 1:
         values = g
     elif any(isinstance(size, str) for size in dims[:axis] + dims[axis + 1 :]):

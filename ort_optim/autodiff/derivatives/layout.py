@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from ort_optim.autodiff.derivatives.registry import derivative
 from ort_optim.autodiff.tape import Node
+from ort_optim.model.shapes import fixed_sizes
 from ort_optim.recorder import Tensor
 
 
@@ -45,6 +48,10 @@ def concat(node: Node, g: Tensor) -> list[Tensor]:
         )
     parts = [node.recorder.fresh("split", np.float32) for _ in node.proto.input]
     node.recorder.node("Split", [g, sizes], parts, axis=axis)
+    shapes = [node.tape.shapes.dims(name) or () for name in node.proto.input]
+    if all(dims and axis % len(dims) == 1 and None not in fixed_sizes(dims[1:]) for dims in shapes):
+        ends = np.cumsum([0, *(math.prod(map(int, dims[1:])) for dims in shapes)]).tolist()
+        node.tape.slices |= {x.name: (g, range(*ends[i : i + 2])) for i, x in enumerate(parts)}
     return parts
 
 

@@ -87,7 +87,9 @@ class IndexedGradient {
     }
   }
 
-  CoalesceTask read(Node& node, const Tensor& weights) const {
+  // With a `column`, the values are those from there on in the rows of a wider matrix.
+  template <class Inputs>
+  CoalesceTask read(Inputs& node, const Tensor& weights, int64_t column = -1) const {
     CoalesceTask task = task_;
     if (!weights.shape.rank || !weights.shape.size()) weights.refuse("has no rows");
     task.table_rows = weights.shape.rows();
@@ -105,9 +107,16 @@ class IndexedGradient {
       if (task.bags < 0 || task.bags >= INT32_MAX) offsets.refuse("needs bags + 1 entries");
       task.offsets = offsets.shaped(Shape::of({task.bags + 1})).as<int64_t>();
     }
-    task.values = values.shaped(weights.shape.with_rows(value_rows(task))).as<float>();
+    task.values_step = values.shape.width();
+    if (column < 0) {
+      values.shaped(weights.shape.with_rows(value_rows(task)));
+    } else if (values.shape.rows() != value_rows(task) || column > task.values_step - task.width) {
+      values.refuse("does not hold the table's gradient, with shape " + values.shape.text());
+    }
+    task.values = values.as<float>() + (value_rows(task) ? std::max<int64_t>(column, 0) : 0);
     if (weighted_) {
-      task.index_weights = node.input("index_weights").shaped(indices.shape).as<float>();
+      const Tensor factors = node.input("index_weights");
+      task.index_weights = factors.shaped(indices.shape).as<float>();
     }
     return task;
   }

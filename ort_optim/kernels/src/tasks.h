@@ -50,6 +50,7 @@ struct CoalesceTask {
   int64_t padding_idx;
   int64_t table_rows, width, entries, bags;
   const float* values;
+  int64_t values_step;  // From one row to the next: `width`, unless they lie in a wider matrix.
   const int64_t* indices;
   const int64_t* offsets;      // Null unless pooled.
   const float* index_weights;  // May be null.

@@ -96,19 +96,20 @@ class Coalescer {
 
  private:
   // Padding sorts after every row. Returns the number of other entries, or -1 for a bad index.
-  int64_t make_keys() const {
+  int64_t make_keys() {
     const CoalesceTask task = task_;
     const int shift = position_bits_;
-    uint64_t* keys = sort_.keys();
-    int64_t kept = 0;
-    for (int64_t i = 0; i < task.entries; ++i) {
-      const int64_t index = read_once(task.indices + i);
-      const bool padding = is_padding(task, index);
-      if (!in_table(task, index) && !padding) return -1;
-      keys[i] = static_cast<uint64_t>(padding ? task.table_rows : index) << shift | i;
-      kept += !padding;
-    }
-    return kept;
+    int64_t left_out = 0;
+    bool bad = false;
+    sort_.fill([&](int64_t i) {
+      int64_t index = read_once(task.indices + i);
+      if (__builtin_expect(!in_table(task, index) || is_padding(task, index), 0)) {
+        bad |= !is_padding(task, index);
+        index = task.table_rows, ++left_out;
+      }
+      return static_cast<uint64_t>(index) << shift | i;
+    });
+    return bad ? -1 : task.entries - left_out;
   }
 
   // False for bad offsets. Padding is known by its key, since the indices are not read again.

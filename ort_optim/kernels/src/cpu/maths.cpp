@@ -53,9 +53,10 @@ int64_t add_columns(const CoalesceTask& task, const Runs runs, int64_t from, int
   const uint64_t positions = (uint64_t{1} << runs.position_bits) - 1;
   for (; column + kPacks * kWidth <= width; column += kPacks * kWidth) {
     const float* values = task.values + column;
+    const int64_t step = task.values_step;
     const auto source = [&](uint64_t key) {
       return values +
-             (kIndirect && runs.bags ? runs.bags[key & positions] : key & positions) * width;
+             (kIndirect && runs.bags ? runs.bags[key & positions] : key & positions) * step;
     };
     decltype(At().load(sums)) packs[kPacks] = {};
     float* sum = sums + column;
@@ -97,8 +98,8 @@ ORT_OPTIM_LOOP void add_wide_runs(const CoalesceTask& task, const Runs& given, i
   const Runs runs = given;
   const int64_t width = task.width, ahead = lookahead(width);
   const uint64_t positions = (uint64_t{1} << runs.position_bits) - 1;
-  const auto source = [&, values = task.values](uint64_t key) {
-    return values + (runs.bags ? runs.bags[key & positions] : key & positions) * width;
+  const auto source = [&, values = task.values, step = task.values_step](uint64_t key) {
+    return values + (runs.bags ? runs.bags[key & positions] : key & positions) * step;
   };
   for (int64_t entry = from; entry < to; ++entry) {
     const uint64_t key = runs.entries[entry];
@@ -120,10 +121,10 @@ void sum_rows(const CoalesceTask& task, const Runs& runs, int64_t begin, int64_t
     const auto add = task.width > 8 * kLanes && task.width >= 96 ? add_wide_runs : narrow;
     return add(task, runs, runs.starts[begin], runs.starts[end], sums);
   }
-  const int64_t width = task.width, ahead = lookahead(width);
+  const int64_t width = task.width, step = task.values_step, ahead = lookahead(width);
   for (int64_t i = begin; i < end; ++i, sums += width) {
-    if (i + ahead < end) Thread().prefetch(task.values + runs.rows[i + ahead] * width, width);
-    memcpy(sums, task.values + runs.rows[i] * width, width * sizeof(float));
+    if (i + ahead < end) Thread().prefetch(task.values + runs.rows[i + ahead] * step, width);
+    memcpy(sums, task.values + runs.rows[i] * step, width * sizeof(float));
   }
 }
 
@@ -258,7 +259,7 @@ const Maths ORT_OPTIM_ISA = {
     {kPanel, kTile, multiply, depthwise, depthwise_input, depthwise_weights,
      kStrip, kBlockColumns, kMatrixScratch, multiply_matrices, attend,
      batch_norm, batch_norm_gradient, layer_norm, layer_norm_gradient,
-     activate, rotate, relu_gradient, softmax_gradient, cross_entropy, sum_bag}};
+     activate, rotate, relu_gradient, softmax_gradient, cross_entropy, sum_bags}};
 // clang-format on
 
 }  // namespace ort_optim::cpu

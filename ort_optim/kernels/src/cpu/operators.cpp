@@ -14,6 +14,7 @@ const NamedOperator* backend::own_operators() {
   using namespace cpu;
   static const NamedOperator operators[] = {
       {"Step", make<Step>},
+      {"Rows", make<Rows>},
       {"Lookup", make<Lookup>},
       {"LookupBags", make<LookupBags>},
       {"Convolution", make<Convolve<'y'>>},

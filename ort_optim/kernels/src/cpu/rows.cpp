@@ -1,10 +1,16 @@
-// Loops over ids and row numbers, which run outside any graph. kernels/rows.py calls them, says
-// what each means, and has the same in NumPy.
+// What Python calls outside any graph: loans, and loops over ids and row numbers. kernels/rows.py
+// says what each of those means, and has the same in NumPy.
 
 #include <algorithm>
 #include <cstdint>
 
+#include "loans.h"
+
+#ifdef _WIN32
+#define ORT_OPTIM_EXPORT extern "C" __declspec(dllexport)
+#else
 #define ORT_OPTIM_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
 
 namespace {
 
@@ -19,7 +25,54 @@ inline uint32_t home(int64_t id, uint64_t slots) {
 
 inline uint32_t after(uint32_t place, uint64_t slots) { return place + 1 < slots ? place + 1 : 0; }
 
+// Of Python's stable interface, whose functions the caller passes in, so that none is linked.
+struct View {
+  void *data, *owner;
+  intptr_t bytes, item_size;
+  int read_only, rank;
+  char* format;
+  intptr_t *shape, *strides, *suboffsets;
+  void* internal;
+};
+struct Python {
+  void* (*item_of_list)(void*, intptr_t);
+  int (*view)(void*, View*, int);
+  void (*release)(View*);
+  void (*clear_error)();
+};
+constexpr int kContiguous = 0x38;
+
 }  // namespace
+
+// `list` has arrays of float32 or int64. `written` has the starts of so many ranges of addresses,
+// ascending, and then their ends. See kernels/loans.py.
+ORT_OPTIM_EXPORT int64_t ort_optim_lend(const Python* python, int64_t ticket, void* list, int64_t n,
+                                        const uint64_t* written, int64_t ranges) try {
+  using namespace ort_optim;
+  std::vector<Tensor>& arrays = cpu::Loan::offered(ticket);
+  arrays.clear();
+  arrays.reserve(n);
+  for (int64_t i = 0; i < n; ++i) {
+    View view;
+    if (python->view(python->item_of_list(list, i), &view, kContiguous)) {
+      python->clear_error();
+      return i;
+    }
+    Tensor array;
+    array.type = view.item_size == 8 ? Type::kInt64 : Type::kFloat, array.data = view.data;
+    array.shape.rank = std::min<size_t>(view.rank, Shape::kMaxRank);
+    std::copy_n(view.shape, array.shape.rank, array.shape.sizes);
+    const uint64_t start = reinterpret_cast<uintptr_t>(view.data), end = start + view.bytes;
+    const int64_t before = std::lower_bound(written, written + ranges, end) - written;
+    const bool unfit = start % view.item_size || (before && written[ranges + before - 1] > start);
+    python->release(&view);
+    if (unfit && end > start) return i;
+    arrays.push_back(array);
+  }
+  return n;
+} catch (const std::bad_alloc&) {
+  return -1;
+}
 
 // A probe misses the cache twice, for its slot and for its key. A block of ids goes through each
 // of those together, so that the misses overlap.

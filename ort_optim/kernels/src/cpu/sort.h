@@ -20,16 +20,33 @@ class RadixSort {
         grain_(std::max<int64_t>(kSmallestPiece, ceil_div(size, kMostPieces))),
         keys_(workspace.take<uint64_t>(size + tail)),
         spare_(workspace.take<uint64_t>(size + tail)),
-        counts_(workspace.take<uint32_t>(ceil_div(size, grain_) << digit_bits_)) {}
+        counts_(workspace.take<uint32_t>(std::max<int64_t>(ceil_div(size, grain_), 2) << digit_bits_)) {}
 
-  // To be filled before `sort`. The bits below `low_bit` must ascend.
-  uint64_t* keys() const { return keys_; }
+  // Takes `key(i)` for each i. The bits below `low_bit` must ascend.
+  template <class Key>
+  void fill(Key key) {
+    uint64_t* const keys = keys_;
+    const int64_t size = size_, digits = int64_t{1} << digit_bits_;
+    if (!is_counted_at_once()) {
+      for (int64_t i = 0; i < size; ++i) keys[i] = key(i);
+      return;
+    }
+    uint32_t *const low = counts_, *const high = counts_ + digits;
+    const int first = low_bit_, second = low_bit_ + digit_bits_;
+    std::fill_n(low, 2 * digits, 0);
+    for (int64_t i = 0; i < size; ++i) {
+      const uint64_t own = keys[i] = key(i);
+      ++low[own >> first & (digits - 1)], ++high[own >> second & (digits - 1)];
+    }
+  }
+
+  const uint64_t* keys() const { return keys_; }
 
   // The result ends in `tail` zeros.
   const uint64_t* sort(const Queue& queue) {
     if (size_ <= 64) std::sort(keys_, keys_ + size_);
     for (int pass = 0; size_ > 64 && pass < passes_; ++pass) {
-      distribute(queue, low_bit_ + pass * digit_bits_);
+      distribute(queue, pass);
       std::swap(keys_, spare_);
     }
     std::fill_n(keys_ + size_, tail_, 0);
@@ -37,7 +54,7 @@ class RadixSort {
   }
 
  private:
-  static constexpr int64_t kSmallestPiece = 1 << 15, kMostPieces = 32;
+  static constexpr int64_t kSmallestPiece = 1 << 16, kMostPieces = 32;
 
   // A load waits for the addresses of earlier stores, and here those come from loads. Loading a
   // few keys ahead of their stores lets those waits overlap.
@@ -49,14 +66,20 @@ class RadixSort {
     for (; begin < end; ++begin) body(std::array{keys[begin]});
   }
 
-  void distribute(const Queue& queue, int shift) const {
+  // The usual case, in which both passes' digits are counted while the keys are made.
+  bool is_counted_at_once() const { return size_ > 64 && size_ <= grain_ && passes_ == 2; }
+
+  void distribute(const Queue& queue, int pass) const {
+    const int shift = low_bit_ + pass * digit_bits_;
+    const bool counted = is_counted_at_once();
+    uint32_t* const all = counts_ + (counted ? pass << digit_bits_ : 0);
     const int64_t digits = int64_t{1} << digit_bits_, pieces = ceil_div(size_, grain_);
     const uint64_t* from = keys_;
     uint64_t* to = spare_;
     const auto digit = [shift, digits](uint64_t key) { return key >> shift & (digits - 1); };
 
-    in_pieces(queue, size_, grain_, [=](int64_t piece, int64_t begin, int64_t end) {
-      uint32_t* counts = counts_ + piece * digits;
+    in_pieces(queue, counted ? 0 : size_, grain_, [=](int64_t piece, int64_t begin, int64_t end) {
+      uint32_t* counts = all + piece * digits;
       std::fill_n(counts, digits, 0);
       in_batches(from, begin, end, [&](const auto& keys) {
         for (uint64_t key : keys) ++counts[digit(key)];
@@ -65,11 +88,11 @@ class RadixSort {
     uint32_t placed = 0;
     for (int64_t value = 0; value < digits; ++value) {
       for (int64_t piece = 0; piece < pieces; ++piece) {
-        placed += std::exchange(counts_[piece * digits + value], placed);
+        placed += std::exchange(all[piece * digits + value], placed);
       }
     }
     in_pieces(queue, size_, grain_, [=](int64_t piece, int64_t begin, int64_t end) {
-      uint32_t* next = counts_ + piece * digits;
+      uint32_t* next = all + piece * digits;
       in_batches(from, begin, end, [=](const auto& keys) {
         auto places = keys;
         for (uint64_t& place : places) place = next[digit(place)]++;

@@ -5,11 +5,13 @@
 #pragma once
 
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "../operators.h"
 #include "../rules/all.h"
 #include "checks.h"
+#include "loans.h"
 
 namespace ort_optim::cpu {
 
@@ -59,6 +61,9 @@ class StepRun {
     UpdateTask update;
     Finding finding{0, kNone};
     size_t first_finding = 0, findings = 0;
+    // The matrix that holds the gradient, and the sum of its squares if its kernel has taken that.
+    const float *whole = nullptr, *squares = nullptr;
+    int64_t whole_size = 0;
     // With indices:
     bool indexed = false, summed_first = false;
     CoalesceTask gradient;
@@ -142,10 +147,14 @@ class StepRun {
     const size_t sorts = batch.size();
     for (size_t i = 0; i < parts_.size() && (reporting_.finite || reporting_.norm); ++i) {
       Part& part = parts_[i];
-      const int64_t rows =
-          part.indexed ? IndexedGradient::value_rows(part.gradient) : part.update.table_rows;
+      if (part.summed_first || (part.squares && (part.indexed || is_cleared(*part.squares)))) continue;
+      if (part.indexed && i && parts_[i - 1].indexed && parts_[i - 1].findings &&
+          std::tie(parts_[i - 1].whole, parts_[i - 1].whole_size) == std::tie(part.whole, part.whole_size)) {
+        part.first_finding = parts_[i - 1].first_finding, part.findings = parts_[i - 1].findings;
+        continue;
+      }
       part.first_finding = batch.size();
-      if (!part.summed_first) batch.add(i, rows * part.update.width, kGrain, 1);
+      batch.add(i, part.whole_size, kGrain, 1);
       part.findings = batch.size() - part.first_finding;
     }
 
@@ -155,7 +164,7 @@ class StepRun {
       if (piece < sorts) {
         part.finding.cause = part.coalescer->order(Queue{nullptr, nullptr, nullptr, 1});
       } else if (part.indexed) {
-        findings[piece] = {maths->squares(part.gradient.values + begin, end - begin, 1), kNone};
+        findings[piece] = {maths->squares(part.whole + begin, end - begin, 1), kNone};
       } else {
         findings[piece] = examine(reporting_, part.update.grad + begin, end - begin);
       }
@@ -166,9 +175,15 @@ class StepRun {
         part.finding = found;
       else if (part.finding.cause)
         part.summed_first = false;
-      else if (reporting_.finite && !is_safe(part.gradient, found.squares))
+      else if (reporting_.finite && !is_safe(part.gradient, part.squares ? *part.squares : found.squares))
         part.summed_first = true;
     }
+  }
+
+  // Whether a dense gradient with that sum of squares need not be read. A norm must not depend on
+  // the order of the sum.
+  bool is_cleared(float squares) const {
+    return !reporting_.norm && std::sqrt(squares) / std::fabs(*reporting_.loss_scale) < 1e18f;
   }
 
   // Whether no row's sum can be other than finite, nor its square. A norm bounds each element,
@@ -216,7 +231,9 @@ class Step : public Operator {
           parameters_.emplace_back(Parameter{own.required("number"),
                                              group,
                                              static_cast<uint32_t>(own.integer("salt", 0)),
-                                             own.flag("packed", false),
+                                             own.flag("lent", false),
+                                             own.flag("measured", false),
+                                             own.integer("column", -1),
                                              rule_of(attributes.part("group", group)),
                                              {}});
       if (own.flag("sparse", false)) parameter.indexed.emplace(own);
@@ -261,7 +278,9 @@ class Step : public Operator {
   struct Parameter {
     int64_t number, group;
     uint32_t salt;
-    bool packed;  // Its dense gradient is the next stretch of the input "packed".
+    bool lent;       // Its gradient is the next of a `Loan`.
+    bool measured;   // After its gradient comes the sum of its squares.
+    int64_t column;  // See `IndexedGradient`.
     ChosenRule rule;
     std::optional<IndexedGradient> indexed;
   };
@@ -278,8 +297,9 @@ class Step : public Operator {
   }
 
   void read_parts(Node& node, std::vector<StepRun::Part>& parts) const {
-    const Tensor packed = node.input("packed");
-    int64_t unpacked = 0;
+    const Tensor ticket = node.input("ticket");  // Anything, if no gradient is lent.
+    Loan loan;
+    if (ticket.type == Type::kInt64) loan.take(*ticket.shaped(Shape::of({})).as<int64_t>());
     for (size_t i = 0; i < parts.size(); ++i) {
       const Parameter& parameter = parameters_[i];
       StepRun::Part& part = parts[i];
@@ -289,15 +309,19 @@ class Step : public Operator {
       part.update.options.salt = parameter.salt;
       ChosenRule::Tensors tensors;
       parameter.rule.read(node, part.indexed, part.update, tensors);
-      if (part.indexed) {
-        part.gradient = parameter.indexed->read(node, tensors[0]);
-      } else if (parameter.packed) {
-        part.update.grad = packed.as<float>() + unpacked;
-        unpacked += tensors[0].shape.size();
-        if (unpacked > packed.shape.size()) packed.refuse("is too short");
-      } else {
-        part.update.grad = node.input("values").shaped(tensors[0].shape).as<float>();
-      }
+      const auto read = [&](auto& inputs) {
+        if (part.indexed) {
+          const CoalesceTask& own = part.gradient = parameter.indexed->read(inputs, tensors[0], parameter.column);
+          part.whole_size = IndexedGradient::value_rows(own) * own.values_step;
+          part.whole = own.values - (part.whole_size ? std::max<int64_t>(parameter.column, 0) : 0);
+        } else {
+          const Tensor values = inputs.input("values");
+          part.whole = part.update.grad = values.shaped(tensors[0].shape).as<float>();
+          part.whole_size = values.shape.size();
+        }
+      };
+      parameter.lent ? read(loan) : read(node);
+      if (parameter.measured) part.squares = node.scalar<float>("squares");
     }
   }
 

@@ -1,6 +1,7 @@
 // Reads of a table's rows, which are asked for well before they are needed.
 #pragma once
 
+#include <numeric>
 #include <vector>
 
 #include "../../operators.h"
@@ -14,17 +15,37 @@ inline Tensor table_of(Node& node) {
   return table;
 }
 
-// A checked copy, counted from the front. The error is worded as ORT's own is.
-inline std::vector<int64_t> rows_of(const Tensor& indices, int64_t table_rows) {
-  const int64_t* given = indices.as<int64_t>();
-  std::vector<int64_t> rows(given, given + indices.shape.size());
-  for (int64_t& row : rows) {
-    if (row < -table_rows || row >= table_rows)
-      indices.refuse("is out of data bounds, idx=" + std::to_string(row));
-    row += row < 0 ? table_rows : 0;
+// Writes a checked copy, counted from the front, and returns whether any counted from the end.
+// The error is worded as ORT's own is.
+inline bool copy_rows(const Tensor& indices, int64_t table_rows, int64_t* rows) {
+  const int64_t count = indices.shape.size();
+  std::copy_n(indices.as<int64_t>(), count, rows);
+  int64_t signs = 0;
+  for (int64_t i = 0; i < count; ++i) signs |= rows[i] | int64_t(uint64_t(table_rows) - 1 - rows[i]);
+  for (int64_t i = 0; signs < 0 && i < count; ++i) {
+    if (rows[i] < -table_rows || rows[i] >= table_rows)
+      indices.refuse("is out of data bounds, idx=" + std::to_string(rows[i]));
+    rows[i] += rows[i] < 0 ? table_rows : 0;
   }
+  return signs < 0;
+}
+
+inline std::vector<int64_t> rows_of(const Tensor& indices, int64_t table_rows) {
+  std::vector<int64_t> rows(indices.shape.size());
+  copy_rows(indices, table_rows, rows.data());
   return rows;
 }
+
+// A table's ids as its rows, for the lookup and for the update; and 1 if any is negative, else 0.
+struct Rows : Operator {
+  explicit Rows(const Attributes&) {}
+
+  void compute(Node& node) const override {
+    const Tensor table = table_of(node), indices = node.input("indices");
+    const bool negative = copy_rows(indices, table.shape.rows(), node.output<int64_t>(indices.shape));
+    *node.output<float>(Shape::of({})) = negative;
+  }
+};
 
 // `Gather` on axis 0.
 struct Lookup : Operator {
@@ -56,30 +77,70 @@ struct Lookup : Operator {
 };
 
 // Each bag's sum, as float32. Bad offsets give wrong sums, and the graph's own check refuses those.
-struct LookupBags : Operator {
-  explicit LookupBags(const Attributes&) {}
+//
+// With `parts`, several lookups side by side, as `Concat` would put them. A part has so many
+// `inputs`: a matrix as it is; a table and indices; those and offsets; or those and weights.
+class LookupBags : public Operator {
+ public:
+  explicit LookupBags(const Attributes& attributes) {
+    for (int64_t i = 0, count = attributes.integer("parts", 0, 0); i < count; ++i) {
+      inputs_.push_back(attributes.part("part", i).required("inputs"));
+    }
+  }
 
   void compute(Node& node) const override {
-    const Tensor table = table_of(node), indices = node.input("indices"),
-                 offsets = node.input("offsets");
-    const std::vector<int64_t> rows = rows_of(indices, table.shape.rows());
-    const int64_t entries = rows.size(), count = offsets.shape.size() - 1,
-                  width = table.shape.width();
-    if (count < 0) offsets.refuse("needs bags + 1 entries");
-    const int64_t* starts = offsets.as<int64_t>();
-    const float* weights =
-        node.inputs_left() ? node.input("weights").shaped(indices.shape).as<float>() : nullptr;
-    const Bags bags{table.data, table.type, width, entries, rows.data(), weights};
-    float* sums = node.output<float>(table.shape.with_rows(count));
-    const auto start = [&](int64_t bag) {
-      return std::clamp<int64_t>(read_once(starts + bag), 0, entries);
-    };
-    const int64_t grain = ceil_div(2 * rows_in_a_piece(width) * count + 1, entries + count + 1);
+    std::vector<Part> parts;
+    for (const int64_t inputs : inputs_) parts.push_back(read(node, inputs));
+    if (parts.empty()) parts.push_back(read(node, std::max<int64_t>(node.inputs_left(), 3)));
+    const int64_t count = parts[0].shape.rows();
+    int64_t width = 0, work = 1;
+    for (const Part& part : parts) {
+      if (part.shape.rows() != count) throw std::invalid_argument("its parts differ in length");
+      width += part.bags.width, work += (part.bags.entries + count) * std::max<int64_t>(part.bags.width, 16);
+    }
+    float* sums = node.output<float>(inputs_.empty() ? parts[0].shape : Shape::of({count, width}));
+    const int64_t grain = std::max<int64_t>(ceil_div(4 * kGrain * count, work), 64);
     in_pieces(node.queue(), count, grain, [&](int64_t, int64_t begin, int64_t end) {
-      for (int64_t bag = begin; bag < end; ++bag)
-        maths->layers.sum_bag(bags, start(bag), start(bag + 1), sums + bag * width);
+      float* column = sums;
+      for (const Part& part : parts) {
+        maths->layers.sum_bags(part.bags, begin, end, column, width);
+        column += part.bags.width;
+      }
     });
   }
+
+ private:
+  struct Part {
+    Shape shape;
+    std::vector<int64_t> rows;
+    Bags bags;
+  };
+
+  static Part read(Node& node, int64_t inputs) {
+    const Tensor table = inputs > 1 ? table_of(node) : node.input("matrix").of_type({Type::kFloat});
+    Part part{table.shape, {}, {table.data, table.type, table.shape.width(), 0, {}, {}, {}}};
+    if (inputs > 1) {
+      const Tensor indices = node.input("indices");
+      part.rows = rows_of(indices, table.shape.rows());
+      part.shape = table.shape.with_rows(part.rows.size());
+    } else {
+      part.rows.resize(table.shape.rows());
+      std::iota(part.rows.begin(), part.rows.end(), 0);
+    }
+    part.bags.entries = part.rows.size(), part.bags.indices = part.rows.data();
+    if (inputs > 2) {
+      const Tensor offsets = node.input("offsets");
+      if (!offsets.shape.size()) offsets.refuse("needs bags + 1 entries");
+      part.bags.starts = offsets.as<int64_t>();
+      part.shape = table.shape.with_rows(offsets.shape.size() - 1);
+    }
+    if (inputs > 3) {
+      part.bags.weights = node.input("weights").shaped(Shape::of({part.bags.entries})).as<float>();
+    }
+    return part;
+  }
+
+  std::vector<int64_t> inputs_;
 };
 
 }  // namespace ort_optim::cpu

@@ -43,6 +43,7 @@ struct Matrices {
   Strided start;  // Its data may be null.
   float* c;
   int64_t c_step, rows, columns, depth;
+  bool measured;  // Whether the product returns the sum of the squares of c.
 };
 
 // One head of queries: see `Attention` in model/layers/attention.py. The masks' data may be null.
@@ -108,6 +109,7 @@ struct Bags {
   int64_t width, entries;
   const int64_t* indices;  // Each has been checked.
   const float* weights;    // May be null.
+  const int64_t* starts;   // Of each bag and of one more, unchecked. Null if each has one entry.
 };
 
 struct Layers {
@@ -121,7 +123,7 @@ struct Layers {
                             float* scratch);
 
   int64_t strip, most_columns, matrix_scratch;  // Columns go by strips; the scratch is in floats.
-  void (*multiply_matrices)(const Matrices&, float* scratch);
+  float (*multiply_matrices)(const Matrices&, float* scratch);
   void (*attend)(const Attention&, float* scratch);
 
   void (*batch_norm)(const Channel&, const float* x, float* y, float* mean, float* variance);
@@ -139,7 +141,8 @@ struct Layers {
   void (*softmax_gradient)(int64_t width, const float* y, const float* g, float* result);
   // The loss of one row. It writes `g` times its gradient to any `dx`.
   float (*cross_entropy)(int64_t width, const float* x, int64_t label, float g, float* dx);
-  void (*sum_bag)(const Bags&, int64_t begin, int64_t end, float* sum);
+  // Bag `i` goes to `sums + i * step`.
+  void (*sum_bags)(const Bags&, int64_t begin, int64_t end, float* sums, int64_t step);
 };
 
 }  // namespace ort_optim::cpu

@@ -1,6 +1,7 @@
 // The products of a linear layer, forward and backward.
 #pragma once
 
+#include <numeric>
 #include <vector>
 
 #include "../../operators.h"
@@ -16,6 +17,7 @@ class MatrixProduct : public Operator {
   explicit MatrixProduct(const Attributes& attributes)
       : turn_a_(attributes.flag("transA", false)),
         turn_b_(attributes.flag("transB", false)),
+        measured_(attributes.flag("measured", false)),
         workers_(attributes.integer("workers", usual_workers, 1)),
         absent_(attributes.integer("absent", 0)),
         bits_(attributes.integer("bits", 0)),
@@ -45,11 +47,14 @@ class MatrixProduct : public Operator {
         bias ? bias->shaped(whole ? shape : Shape::of({columns})).as<float>() : nullptr;
     const float* values = a.as<float>();
     float* c = node.output<float>(shape);
+    float* total = measured_ ? node.output<float>(Shape::of({})) : nullptr;
+    if (total) *total = 0;
     if (!rows || !columns) return;
 
     const auto [height, width] = block_size(rows, columns, depth);
     const int64_t across = ceil_div(columns, width);
-    in_pieces(node.queue(), across * ceil_div(rows, height), 1,
+    std::vector<float> squares(across * ceil_div(rows, height));
+    in_pieces(node.queue(), squares.size(), 1,
               [&, height = height, width = width](int64_t job, int64_t, int64_t) {
                 thread_local std::vector<float> scratch(maths->layers.matrix_scratch + 64);
                 const int64_t row = job / across * height, column = job % across * width;
@@ -64,9 +69,10 @@ class MatrixProduct : public Operator {
                                     columns,
                                     std::min(height, rows - row),
                                     std::min(width, columns - column),
-                                    depth};
-                maths->layers.multiply_matrices(part, Workspace(scratch.data()).take<float>(0));
+                                    depth, measured_};
+                squares[job] = maths->layers.multiply_matrices(part, Workspace(scratch.data()).take<float>(0));
               });
+    if (total) *total = std::accumulate(squares.begin(), squares.end(), 0.0f);
   }
 
  private:
@@ -128,6 +134,7 @@ class MatrixProduct : public Operator {
   }
 
   bool turn_a_, turn_b_;
+  bool measured_;  // A second output has the sum of the squares of the first, in no fixed order.
   int64_t workers_;  // How many threads the session has.
   int64_t absent_, bits_, block_, rows_, columns_;
 };

@@ -141,13 +141,14 @@ __attribute__((noinline)) void multiply_tile(const float* const* given, const fl
   }
 }
 
-ORT_OPTIM_LOOP void multiply_matrices(const Matrices& m, float* strips) {
+ORT_OPTIM_LOOP float multiply_matrices(const Matrices& m, float* strips) {
   const int64_t blocks = m.depth ? (m.depth + kBlockDepth - 1) / kBlockDepth : 1;
   const bool gathers = m.a.column_step != 1;
   float* band = strips + (kBlockDepth + kDepthUnit) * kBlockColumns;
   const auto start_of = [&](int64_t block) {
     return block == blocks ? m.depth : m.depth * block / blocks / kDepthUnit * kDepthUnit;
   };
+  float squares = 0;
   for (int64_t block = 0; block < blocks; ++block) {
     const int64_t first = start_of(block), depth = start_of(block + 1) - first;
     pack_strips(m, first, depth, strips);
@@ -187,8 +188,13 @@ ORT_OPTIM_LOOP void multiply_matrices(const Matrices& m, float* strips) {
           });
         }
       }
+      for (int64_t i = 0; m.measured && block + 1 == blocks && i < height; ++i) {
+        const float* c = m.c + (row + i) * m.c_step;  // It is still in the first-level cache.
+        squares += Thread().sum(m.columns, [&](auto at) { return at.load(c) * at.load(c); });
+      }
     }
   }
+  return squares;
 }
 
 }  // namespace

@@ -1,0 +1,110 @@
+"""Have a kernel do the work of the node after it, so that no value is copied on its way."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from itertools import permutations
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from ort_optim.autodiff.native import LOOKUP, PRODUCT
+from ort_optim.autodiff.rows import Rows
+from ort_optim.autodiff.tape import Tape
+from ort_optim.graph.contract import DOMAIN
+from ort_optim.ir import edges, nodes
+from ort_optim.model.shapes import Dims, fixed_sizes
+from ort_optim.recorder import Tensor
+
+_VIEWS = ("Identity", "Reshape", "Flatten", "Squeeze", "Unsqueeze")
+
+
+class _Kernels:
+    def __init__(self, tape: Tape, body: Sequence[onnx.NodeProto], kept: Collection[str]) -> None:
+        self._tape, self._writers = tape, {node.output[0]: node for node in body}
+        self._readers = Counter([*kept, *(name for node in body for name in edges.reads(node))])
+
+    def _dims(self, name: str) -> Dims:
+        like = self._tape.like.get(name, name)
+        return (self._tape.shapes.dims(like) or ()) if isinstance(like, str) else like
+
+    def _writer(self, name: str, *op_types: str, past: Sequence[str] = ()) -> onnx.NodeProto | None:
+        """One of those kernels, if it makes `name` for a single reader."""
+        while (node := self._writers.get(name)) is not None and self._readers[name] == 1:
+            if node.op_type not in past:
+                return (
+                    node if node.op_type in op_types and node.op_type in self._tape.fused else None
+                )
+            name = node.input[0]
+        return None
+
+    def product_with_addend(self, add: onnx.NodeProto) -> list[onnx.NodeProto]:
+        """An adapter's change, a residual, or another part of a gradient."""
+        for y, other in permutations(add.input):
+            product = self._writer(y, PRODUCT, "NarrowProduct")
+            is_whole = add.output[0] in self._tape.sums or self._dims(y) == self._dims(other)
+            if product and not any(product.input[2:3]) and is_whole and len(self._dims(y)) > 1:
+                copy = nodes.copy(product)
+                copy.input[2:3], copy.output[0] = [other], add.output[0]
+                self._tape.like[add.output[0]] = self._tape.like.get(y, y)
+                return [copy]
+        return [add]
+
+    def lookups_side_by_side(self, concat: onnx.NodeProto) -> list[onnx.NodeProto]:
+        tape, y, dims = self._tape, concat.output[0], self._dims(concat.output[0])
+        is_by_sample = len(dims) > 1 and nodes.attributes(concat)["axis"] % len(dims) == 1
+        if not is_by_sample or None in fixed_sizes(dims[1:]) or tape.shapes.dtype(y) != np.float32:
+            return [concat]
+        parts = [self._lookup(name) or [name] for name in concat.input]
+        if all(len(part) == 1 for part in parts):
+            return [concat]
+        flat, sizes = tape.recorder.claim("lookups"), [0, *map(int, dims[1:])]
+        tape.like[flat] = dims[0], math.prod(sizes[1:])
+        counts = {"parts": len(parts)} | {f"part{i}.inputs": len(p) for i, p in enumerate(parts)}
+        inputs = [name for part in parts for name in part]
+        joined = helper.make_node("LookupBags", inputs, [flat], concat.name, domain=DOMAIN)
+        joined.attribute.extend(map(helper.make_attribute, counts, counts.values()))
+        shaped, _ = tape.recorder.aside(
+            lambda: tape.recorder.node("Reshape", [tape.tensor(flat), sizes], [tape.tensor(y)])
+        )
+        return [joined, *shaped]
+
+    def _lookup(self, name: str) -> Sequence[str]:
+        """The inputs of the lookup of which `name` has a row a sample, if its ids are checked."""
+        node, dims = self._writer(name, LOOKUP, "LookupBags", past=_VIEWS), self._dims(name)
+        if node is None or None in fixed_sizes(dims[1:]) or not dims:
+            return ()
+        is_checked = self._writers.get(node.input[1], node).op_type == "Rows"
+        is_checked |= node.input[0] in self._tape.outside
+        row = math.prod(map(int, self._dims(node.input[0])[1:]))
+        return node.input if is_checked and row == math.prod(map(int, dims[1:])) else ()
+
+
+def fused(tape: Tape, body: list[onnx.NodeProto], kept: Collection[str]) -> list[onnx.NodeProto]:
+    """The nodes behind `kept`, some of which are left unread."""
+    if LOOKUP not in tape.fused:
+        return body
+    kernels = _Kernels(tape, body, kept)
+    rules = {"Add": kernels.product_with_addend, "Concat": kernels.lookups_side_by_side}
+    return [new for n in body for new in (rules[n.op_type](n) if n.op_type in rules else [n])]
+
+
+def located(tape: Tape, gradients: dict[str, Tensor | Rows]) -> dict[str, Tensor | Rows]:
+    """The gradients, with where those of tables lie in that of a concatenation."""
+    if LOOKUP not in tape.fused or not tape.slices:
+        return gradients
+    views = {n.output[0]: n.input[0] for n in tape.recorder.nodes if n.op_type in _VIEWS}
+
+    def locate(table: str, g: Rows) -> Rows:
+        name = (g.pooled.values if g.pooled else g.values).name
+        while name in views:
+            name = views[name]
+        whole, columns = tape.slices.get(name, (g.values, range(0)))
+        row = math.prod(map(int, (tape.shapes.dims(table) or ())[1:]))
+        return replace(g, within=(whole, columns.start)) if len(columns) == row else g
+
+    return {n: locate(n, g) if isinstance(g, Rows) else g for n, g in gradients.items()}
