@@ -83,6 +83,30 @@ def keys(threads: int) -> None:
             compare(f"Factors, batch {size}", _factors(folder, KEYS), tables, feeds, labels)
 
 
+def strings(threads: int, rows: int = 250_000) -> None:
+    """Each batch has objects of its own, as it would from a file."""
+    import pyarrow
+
+    def texts(numbers: np.ndarray) -> np.ndarray:
+        return np.array([f"{n:08x}" for n in (numbers * 2654435761 % 2**32).tolist()], object)
+
+    ids, labels = click_model.batches(rows, 1)
+    feeds = [{f"ids{i}": column for i, column in enumerate(batch)} for batch in ids]
+    objects = [{name: texts(column) for name, column in batch.items()} for batch in feeds]
+    forms = {"Python's": objects, "Arrow's": list(map(pyarrow.table, objects))}
+    with tempfile.TemporaryDirectory() as name:
+        model, options = click_model.write_model(Path(name), rows, 1), {"threads": threads}
+        steps = {"rows": _stepping(oo.Trainer(model, click_model.RULES, **options), feeds, labels)}
+        for form, batches in forms.items():
+            keys = {f"table{i}": oo.Keys(texts(np.arange(rows)), rows) for i in range(len(ids[0]))}
+            trainer = oo.Trainer(model, click_model.RULES, keys=keys, **options)
+            steps[form] = _stepping(trainer, batches, labels)
+    times = interleave(steps, 12)
+    for form in forms:
+        title = f"Recommender, {form} strings, with a capacity"
+        report(title, times[form], "row numbers", times["rows"], at_most=1.3)
+
+
 def _ratings(rows: int, size: int) -> tuple[list[dict], np.ndarray]:
     random = np.random.default_rng(0)
     users, items = zipf(random, 100_000, (BATCHES, size)), zipf(random, rows, (BATCHES, size))

@@ -34,6 +34,7 @@ SUITES: dict[str, dict[str, Callable[[Any], None]]] = {
         "first-step": language_model.first_step,
         "lora": language_model.steps,
         "keys": large_tables.keys,
+        "strings": large_tables.strings,
         "files": large_tables.files,
         "saves": large_tables.saves,
     },

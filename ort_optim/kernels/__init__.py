@@ -4,12 +4,22 @@ from __future__ import annotations
 
 import ctypes
 import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 _COMPILERS = {"cpu": "a C++17 compiler (GCC or Clang)", "cuda": "nvcc 11.8 or newer"}
+_PYTHON = (
+    *("PyList_GetItem", "PyObject_GetBuffer", "PyBuffer_Release", "PyErr_Clear"),
+    *("PyUnicode_AsUTF8AndSize", "PyUnicode_Compare"),
+)
+# An address, an int64, a float or a Python object, for each argument of a function.
+_TYPES: dict[str, Any] = {
+    "a": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float, "o": ctypes.py_object
+}  # fmt: skip
 
 
 class MissingKernelsError(RuntimeError):
@@ -32,6 +42,15 @@ class Library:
         """The names of the operators that it has kernels for."""
         self.handle.ort_optim_operators.restype = ctypes.c_char_p
         return frozenset(self.handle.ort_optim_operators().decode().split())
+
+    def function(self, name: str, signature: str) -> Callable[..., int]:
+        """With a `*` first, it keeps the interpreter's lock, and is given Python's functions."""
+        types, own = map(_TYPES.__getitem__, signature.replace("*", "a")), f"ort_optim_{name}"
+        if not signature.startswith("*"):
+            return ctypes.CFUNCTYPE(ctypes.c_int64, *types)((own, self.handle))
+        needed = [ctypes.cast(ctypes.pythonapi[name], ctypes.c_void_p) for name in _PYTHON]
+        function = ctypes.PYFUNCTYPE(ctypes.c_int64, *types)((own, self.handle))
+        return functools.partial(function, (ctypes.c_void_p * len(needed))(*needed))
 
 
 def library_path(device: str = "cpu") -> Path:

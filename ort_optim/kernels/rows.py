@@ -1,11 +1,10 @@
 """Loops over ids and row numbers: native where the CPU library was built, and else in NumPy.
 
-Ids and rows are vectors. Ids are int64, or Python strings, which always take the NumPy path.
+Ids and rows are vectors. Ids are int64, or Python strings.
 """
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from typing import Any
 
@@ -15,40 +14,76 @@ from ort_optim import kernels
 
 BLOCK = 64  # The rows that share a stamp of the second level.
 
-# An array, an int64 or a float, for each argument.
 _SIGNATURES = {
     "find": "aiaiaia",
+    "hash_texts": "*aaaia",
+    "find_texts": "*aaaaiaiaia",
     "insert": "aiaai",
     "distinct": "aiaiaa",
     "stamp": "aiaaii",
     "add_rows": "aiiaaif",
 }
-_TYPES: dict[str, Any] = {"a": ctypes.c_void_p, "i": ctypes.c_int64, "f": ctypes.c_float}
 
 
 @functools.cache
 def _native() -> dict[str, Any]:
     try:
-        library = kernels.load("cpu").handle
+        library = kernels.load("cpu")
     except kernels.MissingKernelsError:
         return {}
-    functions = {name: library[f"ort_optim_{name}"] for name in _SIGNATURES}
-    for name, function in functions.items():
-        function.argtypes = [_TYPES[code] for code in _SIGNATURES[name]]
-        function.restype = ctypes.c_int64 if name == "distinct" else None
-    return functions
+    return {name: library.function(name, own) for name, own in _SIGNATURES.items()}
 
 
-def _call(name: str, *arguments: np.ndarray | float) -> int:
+class Texts:
+    """An Arrow column of strings without nulls, which passes for a vector of Python strings.
+
+    `find` reads its buffers, and Python's objects are made only of what is taken out of it.
+    """
+
+    dtype, ndim = np.dtype(object), 1
+
+    def __init__(self, column: Any) -> None:
+        self._column, self.size, self.shape = column, len(column), (len(column),)
+        _, offsets, data = column.buffers()
+        kind = np.int32 if str(column.type) == "string" else np.int64
+        own = np.frombuffer(offsets, kind)[column.offset :][: self.size + 1]
+        self.buffers = None, own.astype(np.int64, copy=False), data.address if data else None
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __array__(self, *_: Any, **__: Any) -> np.ndarray:
+        return self._column.to_numpy(zero_copy_only=False)
+
+    def __getitem__(self, index: Any) -> np.ndarray:
+        return self._column.take(np.arange(self.size)[index]).to_numpy(zero_copy_only=False)
+
+    def read(self) -> Texts:
+        return self
+
+
+def _call(name: str, *arguments: np.ndarray | float | None) -> int:
     """Any array that it writes must be contiguous."""
     held = [np.ascontiguousarray(x) if isinstance(x, np.ndarray) else x for x in arguments]
     return _native()[name](*[x.ctypes.data if isinstance(x, np.ndarray) else x for x in held])
 
 
+def _source(ids: np.ndarray | Texts) -> tuple[Any, ...]:
+    return ids.buffers if isinstance(ids, Texts) else (ids, None, None)
+
+
+def _hashes(ids: np.ndarray) -> np.ndarray:
+    if ids.dtype != object:
+        return ids
+    if not _native():
+        return np.fromiter(map(hash, np.asarray(ids)), np.int64, len(ids))
+    hashes = np.empty(len(ids), np.int64)
+    _call("hash_texts", *_source(ids), len(ids), hashes)
+    return hashes
+
+
 def _homes(ids: np.ndarray, size: int) -> np.ndarray:
-    if ids.dtype == object:
-        ids = np.fromiter(map(hash, ids), np.int64, len(ids))
-    x = ids.astype(np.uint64)
+    x = _hashes(ids).astype(np.uint64)
     x = (x ^ x >> np.uint64(32)) * np.uint64(0x9E3779B97F4A7C15)
     x = (x ^ x >> np.uint64(29)) * np.uint64(0xBF58476D1CE4E5B9)
     return ((x >> np.uint64(32)) * np.uint64(size) >> np.uint64(32)).astype(np.int64)
@@ -61,10 +96,11 @@ def find(slots: np.ndarray, keys: np.ndarray, ids: np.ndarray) -> np.ndarray:
     entry counts only if `keys` bears it out, so those that are out of date need not be removed.
     """
     rows = np.empty(len(ids), np.int64)
-    if _native() and ids.dtype != object:
-        _call("find", slots, len(slots), keys, len(keys), ids, len(ids), rows)
+    if _native():
+        name, source = ("find_texts", _source(ids)) if ids.dtype == object else ("find", ())
+        _call(name, *source, slots, len(slots), keys, len(keys), _hashes(ids), len(ids), rows)
         return rows
-    rows[:] = -1
+    rows[:], ids = -1, np.asarray(ids)
     left, places = np.arange(len(ids) if len(keys) else 0), _homes(ids, len(slots))
     while len(left):
         entries = slots[places].astype(np.int64) - 1
@@ -77,8 +113,8 @@ def find(slots: np.ndarray, keys: np.ndarray, ids: np.ndarray) -> np.ndarray:
 
 def insert(slots: np.ndarray, ids: np.ndarray, rows: np.ndarray) -> None:
     """Let `find` know of these places, which are distinct."""
-    if _native() and ids.dtype != object:
-        _call("insert", slots, len(slots), ids, rows, len(ids))
+    if _native():
+        _call("insert", slots, len(slots), _hashes(ids), rows, len(ids))
         return
     entries, places = (rows + 1).astype(np.uint32), _homes(ids, len(slots))
     while len(entries):
@@ -92,7 +128,7 @@ def distinct(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The distinct values in order of first appearance, and each value's place among them."""
     if values.dtype == object:
         seen: dict[object, int] = {}
-        places = (seen.setdefault(value, len(seen)) for value in values)
+        places = (seen.setdefault(value, len(seen)) for value in np.asarray(values))
         inverse = np.fromiter(places, np.int64, len(values))
         return np.fromiter(seen, object, len(seen)), inverse
     if _native():

@@ -35,7 +35,7 @@ _PARSE_ERRORS = (
 
 FLOATS = tuple(map(np.dtype, (np.float32, np.float16, ml_dtypes.bfloat16, np.float64)))
 FLOAT_TYPES = frozenset(map(element_type, FLOATS))
-_BYTES = np.dtype(np.uint8)
+_BYTES, _CACHE_LINE = np.dtype(np.uint8), 64
 _INTEGERS = [np.dtype(f"{kind}{size}") for kind in "iu" for size in (1, 2, 4, 8)]
 DTYPES = {element_type(dtype): dtype for dtype in (*FLOATS, *_INTEGERS, np.dtype(np.bool_))}
 
@@ -137,11 +137,23 @@ def read(tensor: onnx.TensorProto, path: Path | None = None, lazily: bool = Fals
     if external_data_helper.uses_external_data(tensor):
         return _external(tensor, path, dtype, tuple(tensor.dims), lazily)
     try:
-        return np.array(numpy_helper.to_array(tensor).view(dtype), order="C")
+        return aligned_copy(numpy_helper.to_array(tensor).view(dtype))
     except ValueError:
         raise ValueError(
             f"the values of {tensor.name!r} do not fill its shape, {list(tensor.dims)}"
         ) from None
+
+
+def _aligned(shape: tuple[int, ...], dtype: np.dtype) -> np.ndarray:
+    """It starts on a cache line. Otherwise each row of a table would reach into one more."""
+    raw = np.empty(math.prod(shape) * dtype.itemsize + _CACHE_LINE, np.uint8)
+    return np.ndarray(shape, dtype, raw, -raw.ctypes.data % _CACHE_LINE)
+
+
+def aligned_copy(array: np.ndarray) -> np.ndarray:
+    copy = _aligned(array.shape, array.dtype)
+    copy[...] = array
+    return copy
 
 
 def _external(
@@ -166,7 +178,7 @@ def _external(
         ):
             if lazily and nbytes >= wire.LARGE:
                 return np.memmap(file, dtype, "r", offset, shape)
-            array = np.empty(shape, dtype)
+            array = _aligned(shape, dtype)
             file.seek(offset)
             if file.readinto(as_bytes(array)) == nbytes:
                 return array

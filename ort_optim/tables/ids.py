@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
 from ort_optim.devices.columns import is_column, without_nulls
 from ort_optim.kernels import rows as row_kernels
+from ort_optim.kernels.rows import Texts
 from ort_optim.runtime.journal import Journal
 
 INTEGERS, STRINGS = np.dtype(np.int64), np.dtype(object)
@@ -17,6 +20,7 @@ MOST = 2**30  # So that the index has fewer than 2**32 slots.
 # The index takes 4 bytes a slot, and is built again, with this share in use, when it has that.
 _EMPTIEST, _FULLEST = 0.36, 0.66
 _PIECE = 1 << 18
+_ARROW_STRINGS = ("string", "large_string", "string_view", "String", "str")
 
 
 def kind_of(dtype: np.dtype) -> str:
@@ -120,6 +124,21 @@ def vector(field: str, arrays: Mapping[str, np.ndarray], dtype: type = np.int64)
     return array
 
 
+def from_arrow(data: Any) -> Texts | None:
+    """A column of strings of Arrow, Polars or pandas, unless it has nulls or pyarrow is unused."""
+    kind, arrow = (
+        getattr(data, "dtype", None) or getattr(data, "type", None),
+        sys.modules.get("pyarrow"),
+    )
+    if arrow is None or isinstance(data, np.ndarray) or str(kind) not in _ARROW_STRINGS:
+        return None
+    if hasattr(data, "__arrow_c_stream__"):
+        data = (data if hasattr(data, "chunks") else arrow.chunked_array(data)).combine_chunks()
+    if not isinstance(data, arrow.Array) or data.null_count or not len(data):
+        return None
+    return Texts(data.cast("large_string") if str(data.type) == "string_view" else data)
+
+
 def strings(what: str, data: object) -> np.ndarray | None:
     """`data` as an array of Python strings, or None if it does not start with one."""
     first = data = without_nulls(what, data) if is_column(data) else data
@@ -132,7 +151,10 @@ def strings(what: str, data: object) -> np.ndarray | None:
             first = first[0]
         else:
             return None
-    array = np.array(data.tolist() if isinstance(data, np.ndarray) else data, STRINGS)
+    is_packed = isinstance(data, np.ndarray) and not (
+        data.dtype == STRINGS and data.flat[0] is first
+    )
+    array = np.array(data.tolist() if is_packed else data, STRINGS)  # type: ignore[attr-defined]
     if set(map(type, array.flat)) - {str, np.str_}:
         place, item = next((i, x) for i, x in np.ndenumerate(array) if not isinstance(x, str))
         if isinstance(item, list | tuple | np.ndarray):

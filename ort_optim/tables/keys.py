@@ -90,7 +90,7 @@ class KeyMap:
         if len(ids) and (self.known.count or self._waiting.ids.count):
             raise TypeError(
                 f"{self.name!r} has {raw.kind_of(self.known.ids.dtype)} ids, "
-                f"and got the {raw.kind_of(ids.dtype)} {ids.tolist()[0]!r}"
+                f"and got the {raw.kind_of(ids.dtype)} {ids[:1].tolist()[0]!r}"
             )
         return np.full(len(ids), -1)
 

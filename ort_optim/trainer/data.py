@@ -16,6 +16,7 @@ from ort_optim.model.storage import declaration
 from ort_optim.names import listed
 from ort_optim.runtime.gradients import INT64, Array, reshaped
 from ort_optim.runtime.progress import PartlyWrittenError
+from ort_optim.tables.ids import from_arrow
 from ort_optim.tables.placement import Placement
 from ort_optim.trainer.batches import Columns, Values, as_mapping
 from ort_optim.trainer.memory import ADVICE
@@ -54,7 +55,9 @@ class DataInputs:
                 raise self._missing(name, inputs)
             array, raw = inputs[name], name in self._raw
             wanted = INT64 if raw else dtype
-            if in_table or type(array) is not np.ndarray or array.dtype != wanted:
+            if raw and sizes and len(sizes) == 1 and (texts := from_arrow(array)) is not None:
+                array = texts
+            elif in_table or type(array) is not np.ndarray or array.dtype != wanted:
                 what = f"{'column' if in_table else 'input'} {name!r}"
                 values = Values(what, array, in_table or (raw and dtype.kind == "f"), raw)
                 array = values.to(wanted, self._device)

@@ -23,7 +23,7 @@ def fingerprint(batch: Batch) -> int:
     for name, given in batch.feeds.items():
         if not given.size or name in batch.plan.objective.bag_offsets:
             continue
-        array = given if isinstance(given, np.ndarray) else given.read()
+        array = given if isinstance(given, np.ndarray) else np.asarray(given.read())
         rows = _words(array).reshape(*given.shape[:1] or [1], -1)
         hashes = np.einsum("ij,j->i", rows, _factors(name, rows.shape[1]), dtype=np.uint64)
         if given.shape[:1] == (count,):

@@ -25,7 +25,7 @@ from ort_optim.model.adapters import LoRA
 from ort_optim.model.notes import lora_scales
 from ort_optim.model.recovery import Forward
 from ort_optim.model.roles import ModelOptions
-from ort_optim.model.storage import Source
+from ort_optim.model.storage import Source, aligned_copy
 from ort_optim.names import listed
 from ort_optim.program.objective import Objective
 from ort_optim.runtime.arrays import Arrays
@@ -181,7 +181,7 @@ class Trainer(Controls):
         storage = self._storage(placement) if placement else Storage()
         weights, homes = forward.weights, storage.homes
         weights |= {
-            n: np.array(a)
+            n: aligned_copy(a)
             for n, a in weights.items()
             if isinstance(a, np.memmap) and n not in homes
         }

@@ -50,3 +50,17 @@ def test_repeated_rows_add_up():
     sums = np.ones((3, 2), np.float32)
     rows.add_rows(sums, vector([2, 0, 2]), np.arange(6, dtype=np.float32).reshape(3, 2), 0.5)
     assert sums.tolist() == [[2, 2.5], [1, 1], [3, 4]]
+
+
+TEXTS = st.lists(st.text("aé\0", max_size=3) | st.text(), max_size=30)
+
+
+@given(TEXTS, TEXTS, st.sampled_from(["string", "large_string"]))
+def test_strings_are_found_as_objects_and_in_arrows_buffers(known, others, kind):
+    known = np.array([*dict.fromkeys(known), "\ud800", "\ud801"], object)
+    slots, asked = np.zeros(len(known) + 1, np.uint32), ["skipped", *known[:-2], *others, ""]
+    rows.insert(slots, known, np.arange(len(known)))
+    expected = [list(known).index(id) if id in list(known) else -1 for id in [*asked, "\ud801"]]
+    assert rows.find(slots, known, np.array([*asked, "\ud801"], object)).tolist() == expected
+    column = rows.Texts(pytest.importorskip("pyarrow").array(asked, kind)[1:])
+    assert rows.find(slots, known, column).tolist() == expected[1:-1]

@@ -60,16 +60,19 @@ class Coalescer {
 
   // Finds the runs, unless the indices or offsets give a cause to refuse.
   int order(const Queue& queue) {
-    const int64_t kept = make_keys();
     const bool pooled = task_.gradient == Gradient::kPooled;
+    // Without factors, an entry's bag can stand for its position, and need not be looked up.
+    const bool by_bag = pooled && !task_.mean && !task_.index_weights &&
+                        task_.bags <= task_.entries && assign_bags();
+    const int64_t kept = make_keys(by_bag ? bags_ : nullptr);
     if (kept < 0) return kIndex;
-    if (pooled && !assign_bags()) return kOffsets;
+    if (pooled && !by_bag && !assign_bags()) return kOffsets;
     runs_ = {sort_.sort(queue),
              position_bits_,
              0,
              starts_,
              rows_,
-             pooled ? bags_ : nullptr,
+             pooled && !by_bag ? bags_ : nullptr,
              task_.mean ? factors_ : task_.index_weights};
     runs_.count = find_runs(runs_.entries, kept_ = kept);
     return kNone;
@@ -96,7 +99,7 @@ class Coalescer {
 
  private:
   // Padding sorts after every row. Returns the number of other entries, or -1 for a bad index.
-  int64_t make_keys() {
+  int64_t make_keys(const uint32_t* bags) {
     const CoalesceTask task = task_;
     const int shift = position_bits_;
     int64_t left_out = 0;
@@ -107,7 +110,7 @@ class Coalescer {
         bad |= !is_padding(task, index);
         index = task.table_rows, ++left_out;
       }
-      return static_cast<uint64_t>(index) << shift | i;
+      return static_cast<uint64_t>(index) << shift | (bags ? bags[i] : i);
     });
     return bad ? -1 : task.entries - left_out;
   }

@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "loans.h"
+#include "python.h"
 
 #ifdef _WIN32
 #define ORT_OPTIM_EXPORT extern "C" __declspec(dllexport)
@@ -13,6 +14,8 @@
 #endif
 
 namespace {
+
+using ort_optim::cpu::Python;
 
 constexpr int64_t kAhead = 16, kRowsInABlock = 64;
 
@@ -25,22 +28,61 @@ inline uint32_t home(int64_t id, uint64_t slots) {
 
 inline uint32_t after(uint32_t place, uint64_t slots) { return place + 1 < slots ? place + 1 : 0; }
 
-// Of Python's stable interface, whose functions the caller passes in, so that none is linked.
-struct View {
-  void *data, *owner;
-  intptr_t bytes, item_size;
-  int read_only, rank;
-  char* format;
-  intptr_t *shape, *strides, *suboffsets;
-  void* internal;
+// One column of strings: Python's objects, or else Arrow's offsets and bytes.
+struct Texts {
+  const Python& python;
+  void* const* objects;
+  const int64_t* offsets;
+  const char* bytes;
+
+  std::string_view operator[](int64_t i) const {
+    return objects ? python.text(objects[i])
+                   : std::string_view(bytes + offsets[i], offsets[i + 1] - offsets[i]);
+  }
+
+  bool has(int64_t i, void* key) const {
+    if (objects) return objects[i] == key || !python.compare(objects[i], key);
+    return (*this)[i] == python.text(key);
+  }
 };
-struct Python {
-  void* (*item_of_list)(void*, intptr_t);
-  int (*view)(void*, View*, int);
-  void (*release)(View*);
-  void (*clear_error)();
-};
-constexpr int kContiguous = 0x38;
+
+// A probe misses the cache for its slot, for its key, and for a string's text. A block of ids goes
+// through each of those together, so that the misses overlap.
+template <class Key, class Equals>
+void find(const uint32_t* slots, int64_t size, const Key* keys, int64_t count,
+          const int64_t* hashes, int64_t n, int64_t* rows, Equals equals) {
+  constexpr int kBlock = 128;
+  for (int64_t start = 0; start < n; start += kBlock, hashes += kBlock, rows += kBlock) {
+    uint32_t places[kBlock];
+    int open[kBlock], left = static_cast<int>(std::min<int64_t>(kBlock, n - start));
+    for (int i = 0; i < left; ++i) {
+      open[i] = i;
+      __builtin_prefetch(slots + (places[i] = home(hashes[i], size)));
+    }
+    while (left) {
+      int kept = 0;
+      for (int k = 0; k < left; ++k) {
+        const int i = open[kept] = open[k];
+        rows[i] = int64_t{slots[places[i]]} - 1;
+        __builtin_prefetch(keys + std::max<int64_t>(rows[i], 0));
+        kept += rows[i] >= 0;
+      }
+      if constexpr (std::is_pointer_v<Key>) {
+        for (int k = 0; k < kept; ++k) {
+          if (rows[open[k]] >= count) continue;
+          const char* object = static_cast<const char*>(keys[rows[open[k]]]);
+          __builtin_prefetch(object), __builtin_prefetch(object + 63);
+        }
+      }
+      left = 0;
+      for (int k = 0; k < kept; ++k) {
+        const int i = open[left] = open[k];
+        places[i] = after(places[i], size);
+        left += rows[i] >= count || !equals(start + i, keys[rows[i]]);
+      }
+    }
+  }
+}
 
 }  // namespace
 
@@ -53,8 +95,8 @@ ORT_OPTIM_EXPORT int64_t ort_optim_lend(const Python* python, int64_t ticket, vo
   arrays.clear();
   arrays.reserve(n);
   for (int64_t i = 0; i < n; ++i) {
-    View view;
-    if (python->view(python->item_of_list(list, i), &view, kContiguous)) {
+    Python::View view;
+    if (python->view(python->item_of_list(list, i), &view, Python::kContiguous)) {
       python->clear_error();
       return i;
     }
@@ -74,34 +116,30 @@ ORT_OPTIM_EXPORT int64_t ort_optim_lend(const Python* python, int64_t ticket, vo
   return -1;
 }
 
-// A probe misses the cache twice, for its slot and for its key. A block of ids goes through each
-// of those together, so that the misses overlap.
 ORT_OPTIM_EXPORT void ort_optim_find(const uint32_t* slots, int64_t size, const int64_t* keys,
                                      int64_t count, const int64_t* ids, int64_t n, int64_t* rows) {
-  constexpr int kBlock = 128;
-  for (int64_t start = 0; start < n; start += kBlock, ids += kBlock, rows += kBlock) {
-    uint32_t places[kBlock];
-    int open[kBlock], left = static_cast<int>(std::min<int64_t>(kBlock, n - start));
-    for (int i = 0; i < left; ++i) {
-      open[i] = i;
-      __builtin_prefetch(slots + (places[i] = home(ids[i], size)));
-    }
-    while (left) {
-      int kept = 0;
-      for (int k = 0; k < left; ++k) {
-        const int i = open[kept] = open[k];
-        rows[i] = int64_t{slots[places[i]]} - 1;
-        __builtin_prefetch(keys + std::max<int64_t>(rows[i], 0));
-        kept += rows[i] >= 0;
-      }
-      left = 0;
-      for (int k = 0; k < kept; ++k) {
-        const int i = open[left] = open[k];
-        places[i] = after(places[i], size);
-        left += rows[i] >= count || keys[rows[i]] != ids[i];
-      }
-    }
+  find(slots, size, keys, count, ids, n, rows,
+       [=](int64_t i, int64_t key) { return ids[i] == key; });
+}
+
+ORT_OPTIM_EXPORT void ort_optim_hash_texts(const Python* python, void* const* objects,
+                                           const int64_t* offsets, const char* bytes, int64_t n,
+                                           int64_t* hashes) {
+  const Texts texts{*python, objects, offsets, bytes};
+  for (int64_t i = 0; i < n; ++i) {
+    if (objects && i + kAhead < n) __builtin_prefetch(objects[i + kAhead]);
+    hashes[i] = std::hash<std::string_view>()(texts[i]);
   }
+}
+
+ORT_OPTIM_EXPORT void ort_optim_find_texts(const Python* python, void* const* objects,
+                                           const int64_t* offsets, const char* bytes,
+                                           const uint32_t* slots, int64_t size, void* const* keys,
+                                           int64_t count, const int64_t* hashes, int64_t n,
+                                           int64_t* rows) {
+  const Texts texts{*python, objects, offsets, bytes};
+  find(slots, size, keys, count, hashes, n, rows,
+       [&](int64_t i, void* key) { return texts.has(i, key); });
 }
 
 ORT_OPTIM_EXPORT void ort_optim_insert(uint32_t* slots, int64_t size, const int64_t* ids,

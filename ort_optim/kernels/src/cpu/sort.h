@@ -20,7 +20,8 @@ class RadixSort {
         grain_(std::max<int64_t>(kSmallestPiece, ceil_div(size, kMostPieces))),
         keys_(workspace.take<uint64_t>(size + tail)),
         spare_(workspace.take<uint64_t>(size + tail)),
-        counts_(workspace.take<uint32_t>(std::max<int64_t>(ceil_div(size, grain_), 2) << digit_bits_)) {}
+        counts_(workspace.take<uint32_t>(std::max<int64_t>(ceil_div(size, grain_), 2)
+                                         << digit_bits_)) {}
 
   // Takes `key(i)` for each i. The bits below `low_bit` must ascend.
   template <class Key>

@@ -147,9 +147,11 @@ class StepRun {
     const size_t sorts = batch.size();
     for (size_t i = 0; i < parts_.size() && (reporting_.finite || reporting_.norm); ++i) {
       Part& part = parts_[i];
-      if (part.summed_first || (part.squares && (part.indexed || is_cleared(*part.squares)))) continue;
+      if (part.summed_first || (part.squares && (part.indexed || is_cleared(*part.squares))))
+        continue;
       if (part.indexed && i && parts_[i - 1].indexed && parts_[i - 1].findings &&
-          std::tie(parts_[i - 1].whole, parts_[i - 1].whole_size) == std::tie(part.whole, part.whole_size)) {
+          std::tie(parts_[i - 1].whole, parts_[i - 1].whole_size) ==
+              std::tie(part.whole, part.whole_size)) {
         part.first_finding = parts_[i - 1].first_finding, part.findings = parts_[i - 1].findings;
         continue;
       }
@@ -175,7 +177,8 @@ class StepRun {
         part.finding = found;
       else if (part.finding.cause)
         part.summed_first = false;
-      else if (reporting_.finite && !is_safe(part.gradient, part.squares ? *part.squares : found.squares))
+      else if (reporting_.finite &&
+               !is_safe(part.gradient, part.squares ? *part.squares : found.squares))
         part.summed_first = true;
     }
   }
@@ -311,7 +314,8 @@ class Step : public Operator {
       parameter.rule.read(node, part.indexed, part.update, tensors);
       const auto read = [&](auto& inputs) {
         if (part.indexed) {
-          const CoalesceTask& own = part.gradient = parameter.indexed->read(inputs, tensors[0], parameter.column);
+          const CoalesceTask& own = part.gradient =
+              parameter.indexed->read(inputs, tensors[0], parameter.column);
           part.whole_size = IndexedGradient::value_rows(own) * own.values_step;
           part.whole = own.values - (part.whole_size ? std::max<int64_t>(parameter.column, 0) : 0);
         } else {

@@ -21,7 +21,8 @@ inline bool copy_rows(const Tensor& indices, int64_t table_rows, int64_t* rows) 
   const int64_t count = indices.shape.size();
   std::copy_n(indices.as<int64_t>(), count, rows);
   int64_t signs = 0;
-  for (int64_t i = 0; i < count; ++i) signs |= rows[i] | int64_t(uint64_t(table_rows) - 1 - rows[i]);
+  for (int64_t i = 0; i < count; ++i)
+    signs |= rows[i] | int64_t(uint64_t(table_rows) - 1 - rows[i]);
   for (int64_t i = 0; signs < 0 && i < count; ++i) {
     if (rows[i] < -table_rows || rows[i] >= table_rows)
       indices.refuse("is out of data bounds, idx=" + std::to_string(rows[i]));
@@ -42,7 +43,8 @@ struct Rows : Operator {
 
   void compute(Node& node) const override {
     const Tensor table = table_of(node), indices = node.input("indices");
-    const bool negative = copy_rows(indices, table.shape.rows(), node.output<int64_t>(indices.shape));
+    const bool negative =
+        copy_rows(indices, table.shape.rows(), node.output<int64_t>(indices.shape));
     *node.output<float>(Shape::of({})) = negative;
   }
 };
@@ -94,18 +96,18 @@ class LookupBags : public Operator {
     if (parts.empty()) parts.push_back(read(node, std::max<int64_t>(node.inputs_left(), 3)));
     const int64_t count = parts[0].shape.rows();
     int64_t width = 0, work = 1;
-    for (const Part& part : parts) {
+    for (Part& part : parts) {
       if (part.shape.rows() != count) throw std::invalid_argument("its parts differ in length");
-      width += part.bags.width, work += (part.bags.entries + count) * std::max<int64_t>(part.bags.width, 16);
+      part.column = std::exchange(width, width + part.bags.width);
+      work = std::max(work, (part.bags.entries + count) * std::max<int64_t>(part.bags.width, 16));
     }
     float* sums = node.output<float>(inputs_.empty() ? parts[0].shape : Shape::of({count, width}));
-    const int64_t grain = std::max<int64_t>(ceil_div(4 * kGrain * count, work), 64);
-    in_pieces(node.queue(), count, grain, [&](int64_t, int64_t begin, int64_t end) {
-      float* column = sums;
-      for (const Part& part : parts) {
-        maths->layers.sum_bags(part.bags, begin, end, column, width);
-        column += part.bags.width;
-      }
+    // One table after another, so that its popular rows stay in the cache.
+    const int64_t grain = ceil_div(2 * kGrain * count + 1, work), pieces = ceil_div(count, grain);
+    in_pieces(node.queue(), parts.size() * pieces, 1, [&](int64_t job, int64_t, int64_t) {
+      const Part& part = parts[job / pieces];
+      const int64_t begin = job % pieces * grain, end = std::min(begin + grain, count);
+      maths->layers.sum_bags(part.bags, begin, end, sums + part.column, width);
     });
   }
 
@@ -114,6 +116,7 @@ class LookupBags : public Operator {
     Shape shape;
     std::vector<int64_t> rows;
     Bags bags;
+    int64_t column = 0;
   };
 
   static Part read(Node& node, int64_t inputs) {

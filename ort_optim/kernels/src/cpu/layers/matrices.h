@@ -69,8 +69,10 @@ class MatrixProduct : public Operator {
                                     columns,
                                     std::min(height, rows - row),
                                     std::min(width, columns - column),
-                                    depth, measured_};
-                squares[job] = maths->layers.multiply_matrices(part, Workspace(scratch.data()).take<float>(0));
+                                    depth,
+                                    measured_};
+                squares[job] =
+                    maths->layers.multiply_matrices(part, Workspace(scratch.data()).take<float>(0));
               });
     if (total) *total = std::accumulate(squares.begin(), squares.end(), 0.0f);
   }
@@ -134,7 +136,7 @@ class MatrixProduct : public Operator {
   }
 
   bool turn_a_, turn_b_;
-  bool measured_;  // A second output has the sum of the squares of the first, in no fixed order.
+  bool measured_;    // A second output has the sum of the squares of the first, in no fixed order.
   int64_t workers_;  // How many threads the session has.
   int64_t absent_, bits_, block_, rows_, columns_;
 };
