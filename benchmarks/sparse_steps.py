@@ -122,7 +122,7 @@ print(interleave({{"": Work(100_000).fbgemm()}}, rounds=3)[""])"""
     )
 
 
-def tables(threads: int) -> None:
+def many_tables(threads: int) -> dict[str, Step]:
     """FBGEMM has all the tables in one module."""
     random, batch, width = np.random.default_rng(0), 2048, 32
     sizes = np.geomspace(1000, 1_000_000, 26).astype(int).tolist()
@@ -138,9 +138,14 @@ def tables(threads: int) -> None:
     module = peers.fbgemm_tables([(rows, width) for rows in sizes], LR)
     offsets, joined = torch.arange(indices[0].size + 1), torch.from_numpy(np.hstack(list(values)))
     outputs = [module(torch.from_numpy(ids.ravel()), offsets) for ids in indices]
-    seconds = interleave(
-        {"ours": ours, "peer": lambda n: outputs[n % BATCHES].backward(joined, retain_graph=True)}
-    )
+    return {
+        "ours": ours,
+        "peer": lambda n: outputs[n % BATCHES].backward(joined, retain_graph=True),
+    }
+
+
+def tables(threads: int) -> None:
+    seconds = interleave(many_tables(threads))
     report(
         "rowwise, 26 tables of 1k to 1M x 32", seconds["ours"], "FBGEMM", seconds["peer"], faster=2
     )

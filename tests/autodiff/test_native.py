@@ -45,7 +45,8 @@ def test_each_exporters_layers_become_kernels(way, opset, tmp_path):
 
     model = exported(module, batch(3), way, opset_version=opset)
     layers = {"LayerNorm", "Gelu", "BatchNorm"}
-    expected = {"Lookup", "LookupBags", "ReluGradient", *layers, *(f"{n}Gradient" for n in layers)}
+    expected = {"Rows", "Lookup", "LookupBags", "ReluGradient", *layers}
+    expected |= {f"{name}Gradient" for name in layers}
     assert kernels_in(model) == expected | {name for name in FUSED if "Convolution" in name}
     train_beside(module, model, batch, tmp_path, kernels="fused")
 

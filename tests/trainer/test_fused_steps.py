@@ -81,7 +81,7 @@ def test_a_gradient_that_its_product_finds_too_large_is_refused(x, w, name):
     own.params["w"] = START["w"] * np.float32(w)
     own.params["users"], own.params["items"] = 0 * START["users"], 0 * START["items"]
     before = snapshot(own)
-    with pytest.raises(FloatingPointError, match=repr(name)):
+    with pytest.raises(ValueError, match=f"{name!r} is too large"):
         own.step(inputs | {"x": inputs["x"] * np.float32(x)}, target)
     assert snapshot(own) == before
 

@@ -260,7 +260,7 @@ def test_ctc_is_pytorchs(seed, blank, padded):
 )
 def test_ctc_refuses_a_target_that_cannot_be(target, message):
     trainer = oo.Trainer(linear(normal(4, 4)), oo.SGD(), loss="ctc")
-    with pytest.raises((ValueError, FloatingPointError), match=message):
+    with pytest.raises(ValueError, match=message):
         trainer.step({"x": normal(1, 2, 4)}, np.array([target]))
     assert trainer.step_count == 0
 
