@@ -49,7 +49,7 @@ def serve(threads: int) -> None:
         print(interleave({name: lambda _, own=step: own(next(calls))}, 1, 16)[name], flush=True)
 
 
-def compare(folder: str, threads: int, turns: int = 7) -> None:
+def compare(folder: str, threads: int, turns: int = 15) -> None:
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     processes = [
         subprocess.Popen([sys.executable, __file__, "--serve", str(threads)], env=env, **pipes)
