@@ -66,10 +66,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
         add(f"--{name.replace('_', '-')}", action="append", metavar="PATTERN", help=text)
     add("--batch-norm", metavar="MODE", help="train or frozen; by default, as each node says")
     add("--negative-ids", metavar="MODE", help="raise (the default) or wrap")
+    add("--recompute", action="store_const", const=True, help="save memory, for a third more time")
 
     add = parser.add_argument_group("bundle").add_argument
     add("--accumulate", type=int, metavar="N", help="how many batches make one update")
-    add("--lora", metavar="PATTERN[,rank=R][,alpha=A]", help="train adapters of these weights")
+    add(
+        "--lora",
+        metavar="PATTERN[,rank=R][,alpha=A]",
+        help="train adapters of these, or all-linear",
+    )
 
 
 def _rules_help() -> str:
@@ -81,13 +86,15 @@ def _rules_help() -> str:
 
 
 def _run(args: argparse.Namespace) -> int:
-    names = (*_SELECTIONS, "batch_norm", "negative_ids", "accumulate")
+    names = (*_SELECTIONS, "batch_norm", "negative_ids", "recompute", "accumulate")
     model_options = {name: getattr(args, name) for name in names}
     if args.lora is not None:
         pattern, options = parse_options(args.lora)
         if unknown := options.keys() - {"rank", "alpha"}:
             raise ValueError(f"--lora has no option {unknown.pop()!r}; it has rank and alpha")
-        model_options["lora"] = LoRA(targets=[pattern], **options)
+        model_options["lora"] = LoRA(
+            targets=None if pattern == "all-linear" else [pattern], **options
+        )
     command = ExportCommand(
         target=args.target,
         sources=args.sources,

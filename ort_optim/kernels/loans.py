@@ -32,3 +32,4 @@ class Lender:
             if at < 0:
                 raise MemoryError("there is no memory left to pass the gradients in")
             arrays[at] = arrays[at].copy()
+            arrays[at:] = [own if own.flags.c_contiguous else own.copy() for own in arrays[at:]]

@@ -43,7 +43,12 @@ def joined(encoder: storage.Source, decoder: storage.Source) -> onnx.ModelProto:
     # The encoder's file leaves out its own place in the model, which the decoder's may show.
     places = (re.match(r"([\w.]*?)decoder\.", name) for name in arrays)
     prefix = next((place[1] for place in places if place), "") + "encoder."
-    inner = {name: prefix + name for name in (*own, *nodes.every_name(first.graph))}
+    if any(name.startswith(prefix) for name in own):  # Unless it has been a part before.
+        taken = {*arrays, *nodes.every_name(second.graph)}
+        inner = {n: prefix + n if n in taken else n for n in (*own, *nodes.every_name(first.graph))}
+        prefix = ""
+    else:
+        inner = {name: prefix + name for name in (*own, *nodes.every_name(first.graph))}
     inner |= {name: name for name in inputs[0]} | _shared(own, arrays)
     outer = {
         name: f"decoder_{name}" for name in ("input_ids", "attention_mask") if name in inputs[1]

@@ -87,7 +87,8 @@ def decide(
     copies = {name: tie for name, tie in twins.items() if apart.isdisjoint((name, tie.original))}
     untied = merges.untie(model, arrays, apart - twins.keys())
     defects |= merges.defects_of_keras(model, arrays)
-    lora = model_options.lora
+    lora, body = model_options.lora, model.graph.node
+    once_adaptable = {node.output[0] for node in body if node.op_type != "MatMulBnb4"}
     attached, unadapted = adapters.attach(model, arrays, lora, seed) if lora else ([], [])
     names = [*arrays, *(name for name in defects if name not in arrays)]
     floats = [name for name in names if name not in arrays or arrays[name].dtype in storage.FLOATS]
@@ -111,6 +112,7 @@ def decide(
     dense = chosen("dense", model_options.dense, floats)
     wanted = named | {name for name in model_options.train_only or () if name in floats}
     new = {name for adapter in attached for name in (adapter.a, adapter.b)}
+    later = [own for own in attached if own.plain and once_adaptable.isdisjoint(own.plain)]
     if attached:
         only, wanted = (only or set()) | named | new | notes.head, wanted | new
     by_value, by_use = parameters.by_value(model, arrays), parameters.by_use(model, arrays)
@@ -139,7 +141,9 @@ def decide(
         frozenset(dense),
         [replace(item, mergeable=False) if item.weight in tied else item for item in attached],
         frozenset(demoted),
-        frozenset({*hoisted, *lifted, *untied, *added}),
+        frozenset(
+            {*hoisted, *lifted, *untied, *added, *(n for own in later for n in (own.a, own.b))}
+        ),
         separated,
         {name: tie.original for name, tie in tied.items()},
         unadapted,

@@ -104,8 +104,9 @@ def read(engine: Engine, path: FilePath, rename: Rename) -> dict[str, np.ndarray
             values[adapter.b] = np.pad(
                 b.astype("f") / adapter.scale, [(0, 0), (0, len(ours) - len(a))]
             )
+    moving = engine.store.untrained.saved
     for name, array in values.items():
-        if name not in own or name in engine.forward.roles.constants:
+        if name not in own or name in engine.forward.roles.constants.keys() - moving:
             raise ValueError(f"{str(path)!r} has {name!r}, which this trainer lacks")
         if array.shape != own[name].shape:
             raise ValueError(

@@ -319,6 +319,7 @@ def test_weights_inside_a_branch_train_and_take_adapters(stored, tmp_path):
     assert sorted(adapted.state) == [
         f"{n}.0.weight.lora_{m}" for n in ("fast", "slow") for m in "AB"
     ]
+    assert adapted._forward.roles.added >= adapted.state.keys()  # Older checkpoints lack them.
     for rate in (8000, 16000, 8000):
         batch = {"x": x, "rate": np.array(rate)}
         optimizer.zero_grad()

@@ -103,3 +103,19 @@ def test_what_a_step_keeps_is_in_proportion_to_the_tokens(monkeypatch, tmp_path)
     assert needed(plain, 8000) == pytest.approx(2 * needed(plain, 4000), 0.02)
     assert needed(recomputing, 4000) < needed(plain, 4000) / 2
     assert plain.step_count == 0
+
+
+def test_blocks_take_weights_and_smoothing(small_blocks, tmp_path):
+    trainer = llama(tmp_path, loss=oo.Loss("next_token", label_smoothing=0.1))
+    logits, weights = cases.logits_of(shipped.module("llama")), abs(normal(3, 9))
+    each = torch.nn.functional.cross_entropy(
+        logits[:, :-1].mT, torch.tensor(IDS[:, 1:]), reduction="none", label_smoothing=0.1
+    )
+    expected = (each * torch.tensor(weights[:, 1:])).mean()
+    assert_close(trainer.step({"input_ids": IDS}, sample_weight=weights), expected)
+
+
+def test_a_gpu_gives_the_same_loss(stand_in, tmp_path):
+    path = shipped.converted("llama/model.onnx", "q4", tmp_path)
+    trainer = cases.adapted(path, "next_token", recompute=True, device="cuda")
+    assert_close(trainer.step(TEXT), cases.adapted(path, "next_token").step(TEXT))

@@ -315,3 +315,51 @@ def test_all_of_an_encoder_and_a_decoder_trains(decoder, tmp_path):
     model = oo.joined(*whisper("fp32", decoder, tmp_path))
     trainer = oo.Trainer(model, oo.SGD(lr=1), loss=loss)
     assert_steps_as(trainer, shipped.module("whisper"), batch, arguments)
+
+
+@pytest.mark.parametrize("newer", [False, True])
+def test_a_text_encoder_and_its_decoder_share_their_embedding(newer, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    torch.manual_seed(0)
+    sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 1, "num_heads": 2}
+    sizes |= {"attn_implementation": "eager"}
+    config = transformers.T5Config(
+        vocab_size=shipped.WORDS, dropout_rate=0, use_cache=False, **sizes
+    )
+    module = transformers.T5ForConditionalGeneration(config).eval()
+
+    class Encoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stack = module.encoder
+
+        def forward(self, ids, mask):
+            return self.stack(ids, attention_mask=mask)[0]
+
+    class Decoder(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.decoder, self.lm_head = module.decoder, module.lm_head
+
+        def forward(self, ids, states, mask):
+            y = self.decoder(ids, encoder_hidden_states=states, encoder_attention_mask=mask)[0]
+            return self.lm_head(y / 4)
+
+    ids, mask = map(torch.from_numpy, TEXT.values())
+    paths = tmp_path / "encoder.onnx", tmp_path / "decoder.onnx"
+    names = ["input_ids", "encoder_hidden_states", "encoder_attention_mask"]
+    for path, part, example, inputs, output in (
+        (paths[0], Encoder().eval(), (ids, mask), list(TEXT), "last_hidden_state"),
+        (paths[1], Decoder().eval(), (ids.clone(), torch.ones(3, 9, 16), mask), names, "logits"),
+    ):
+        options = {"input_names": inputs, "output_names": [output], "verbose": False}
+        torch.onnx.export(part, example, path, dynamo=newer, optimize=False, **options)
+    batch, labels = TEXT | {"decoder_input_ids": IDS}, np.c_[IDS[:, 1:], [-100] * 3]
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    for _ in range(3):  # Each time from the files that the last one wrote.
+        trainer = oo.Trainer(oo.joined(*paths), oo.SGD(lr=0.1), loss="next_token")
+        optimizer.zero_grad()
+        assert_close(trainer.step(batch), backward(module, batch | {"labels": labels}))
+        optimizer.step()
+        for path in paths:
+            trainer.export(path, part=path.stem)
