@@ -4,8 +4,6 @@ import json
 
 import numpy as np
 
-from ort_optim.kernels.loans import Lender
-
 
 def contract_of(model):
     return json.loads({entry.key: entry.value for entry in model.metadata_props}["ort_optim"])
@@ -39,16 +37,13 @@ class Driver:
                 value = getattr(grads[name], role, grads[name])
                 integer = role in ("indices", "offsets")
                 feeds[input_name] = np.asarray(value, np.int64 if integer else np.float32)
-        if lent := self.contract.get("lent"):
-            arrays = [
-                np.array(
-                    getattr(grads[name], role, grads[name]),
-                    "q" if role in ("indices", "offsets") else "f",
+        if lent := self.contract.get("lent"):  # `native_hosts.runner` lends these.
+            feeds[lent["input"]] = np.array(0, np.int64)
+            for name, role in lent["arrays"]:
+                dtype = np.int64 if role in ("indices", "offsets") else np.float32
+                feeds[f"lent/{role}/{name}"] = np.asarray(
+                    getattr(grads[name], role, grads[name]), dtype
                 )
-                for name, role in lent["arrays"]
-            ]
-            (lender := Lender()).lend(arrays)
-            feeds[lent["input"]] = np.array(lender.ticket, np.int64)
         outputs = self.run(feeds)
         for tensor in updated_tensors(self.contract):
             self.tensors[tensor["input"]] = outputs[tensor["output"] or tensor["input"]]

@@ -114,6 +114,9 @@ def runner(model, command, environment):
         v.name: v.type.tensor_type.elem_type for v in (*model.graph.value_info, *model.graph.output)
     }
     constants, lines = {}, []
+    if lent := contract.get("lent"):
+        names = [f"lent/{role}/{name}" for name, role in lent["arrays"]]
+        lines.append(["lend", len(names), *names])
     for node in model.graph.node:
         attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
         if node.op_type == "Constant":

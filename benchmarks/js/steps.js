@@ -13,7 +13,8 @@ const batches = (name) => JSON.parse(readFileSync(`${folder}/${name}.json`));
 const stepping = (trainer, own) => (call) => trainer.step(...own[call % own.length]);
 
 // `maxRSS` would start from that of the process that started this one.
-const peakMebibytes = () => /VmHWM:\s*(\d+)/.exec(readFileSync("/proc/self/status", "utf8"))[1] / 1024;
+const peakMebibytes = () =>
+  /VmHWM:\s*(\d+)/.exec(readFileSync("/proc/self/status", "utf8"))[1] / 1024;
 
 /** In turns, of which the first two are not timed. `steps` has each one's calls a turn, too. */
 async function interleave(steps, rounds) {

@@ -278,7 +278,7 @@ OTHER_OPSETS = [
     (17, "y = DFT<onesided=1>(a, 8)", lambda a: REAL(torch.fft.rfft(a[..., 0], 8)), [(2, 6, 1)]),
     (20, "y = DFT<inverse=1>(a, 4, 1)",
      lambda a: REAL(torch.fft.ifft(torch.view_as_complex(a), 4, 1)), [(2, 5, 3, 2)]),
-    (17, "y = STFT(a, 2, b)",
+    (17, "y = STFT<onesided=1>(a, 2, b)",
      lambda a, b: REAL(torch.stft(a[..., 0], 4, 2, window=b, center=False, return_complex=True).mT),
      [(2, 11, 1), (4,)]),
     (18, "y = Det(a)", torch.linalg.det, [(2, 3, 3)]),

@@ -12,7 +12,7 @@ from ort_optim.model.parameters import SETTINGS
 
 FLOAT = onnx.TensorProto.FLOAT
 # These are refused. The last has a constant mask that hides a whole row, and gives a NaN.
-LEFT = ("test_unique", "test_loop", "test_range", "test_scan_sum", "test_ai_onnx_ml_array_feature")
+LEFT = ("test_loop", "test_range", "test_scan_sum", "test_ai_onnx_ml_array_feature")
 LEFT += ("test_attention_local_window_gqa_rank4_mask",)
 RANDOM = ("training_dropout", "bernoulli")
 

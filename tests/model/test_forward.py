@@ -28,7 +28,7 @@ def test_weights_are_separate_and_the_model_is_untouched():
     [y] = session(forward.model).run(None, {"x": X, **forward.weights})
     assert_close(y, (X @ normal(40, 500) + normal(500)).sum(1) / 2)
     for array in forward.weights.values():
-        assert array.flags.owndata and array.flags.c_contiguous
+        assert array.flags.c_contiguous and array.ctypes.data % 64 == 0
         array[...] = 0
     assert model.SerializeToString() == before
 

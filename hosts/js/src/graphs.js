@@ -122,7 +122,8 @@ export class Graphs {
   #explained(cause) {
     const message = String(cause?.message);
     if (/alloc|memory/i.test(message)) {
-      const advice = "write the bundle with recompute=True, or with accumulate= for smaller batches";
+      const advice =
+        "write the bundle with recompute=True, or with accumulate= for smaller batches";
       return new Error(`there is not enough memory for this batch; ${advice}`, { cause });
     }
     if (!message.includes("OrtRun")) return cause;

@@ -50,7 +50,8 @@ def stft(node: Node, g: Tensor) -> list[Tensor | None]:
         whole = signal.op("Shape", start=1, end=2)
         length = whole if given is None else given.cast(np.int64)
         length = length if window is None else window.op("Shape")
-        starts = count_up_to(g.op("Shape", start=1, end=2)) * step.cast(np.int64)
+        step = step.cast(np.int64).op("Reshape", [1])
+        starts = count_up_to((whole - length) // step + 1) * step
         if len(node.dims()) == 2:
             signal = signal.op("Unsqueeze", [2])
         frames = signal.op("Gather", starts.op("Unsqueeze", [1]) + count_up_to(length), axis=1)

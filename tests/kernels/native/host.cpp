@@ -7,6 +7,7 @@
 //   output NAME TYPE                                 an output to allocate, to its exact size
 //   alias NAME INPUT                                 an output bound onto an input
 //   node OP N INPUTS... N OUTPUTS... N (ATTRIBUTE VALUE)...
+//   lend N INPUTS...                                 as Python would, under the ticket 0
 //   print NAME                                       write its data
 
 #include <dlfcn.h>
@@ -17,6 +18,7 @@
 #include <string>
 #include <vector>
 
+#include "cpu/python.h"
 #include "ort_api.h"
 
 #ifdef ON_GPU
@@ -163,6 +165,24 @@ static void read_tensor(Value& value) {
   transfer(value.data = allocate(value.bytes), data.data(), value.bytes);
 }
 
+static void lend(void* library) {
+  using ort_optim::cpu::Python;
+  std::vector<Value*> list(next<size_t>());
+  for (Value*& value : list) value = &values.at(next());
+  Python python{};
+  python.item_of_list = [](void* own, intptr_t i) -> void* { return static_cast<Value**>(own)[i]; };
+  python.view = [](void* own, Python::View* view, int) {
+    Value& value = *static_cast<Value*>(own);
+    view->data = value.data, view->bytes = value.bytes, view->item_size = value.type == 7 ? 8 : 4;
+    view->rank = value.shape.size(), view->shape = value.shape.data();
+    return 0;
+  };
+  python.release = [](Python::View*) {};
+  using Lend = int64_t(const Python*, int64_t, void*, int64_t, const uint64_t*, int64_t);
+  reinterpret_cast<Lend*>(dlsym(library, "ort_optim_lend"))(&python, 0, list.data(), list.size(),
+                                                            nullptr, 0);
+}
+
 int main(int, char** arguments) {
   std::ios::sync_with_stdio(false);
 #ifdef ON_GPU
@@ -180,8 +200,8 @@ int main(int, char** arguments) {
                                                                                             &base);
 
   for (std::string command; std::cin >> command;) {
-    if (command == "node") {
-      run_node(api);
+    if (command == "node" || command == "lend") {
+      command == "node" ? run_node(api) : lend(library);
       continue;
     }
     Value& value = values[next()];
