@@ -52,9 +52,8 @@ class StepRunner:
         self._dense = {n: own["values"] for n, own in self._gradients.items() if len(own) == 1}
         self._indexed = {n: own for n, own in self._gradients.items() if len(own) > 1}
         self._lent, self._lender, self._on_loan = graph.lent, None, list[Any]()
-        self._ticket = store.device.zeros((), INT64)
         if graph.lent:
-            self._lender = Lender()
+            self._lender, self._ticket = Lender(), store.device.zeros((), INT64)
             self._ticket.assign(np.array(self._lender.ticket, INT64))
         self._loose = [name for name in self.elastic if store.key(name) in self._inputs]
         self.bind()
@@ -67,8 +66,9 @@ class StepRunner:
         for name in (*store.shapes, *store.untrained.tensors):
             if name not in self.elastic:
                 held |= self._keyed(name, store.table(name))
-        self._bind(binding, held | {"ticket": self._ticket})
+        self._bind(binding, held)
         if self._lender:
+            self._bind(binding, {"ticket": self._ticket})
             self._lender.avoid(extents.starts, extents.ends)
         self._placed: dict[str, list[tuple[int, tuple[int, ...]]]] = {}
         self.binding, self.extents = binding, extents

@@ -126,11 +126,9 @@ def vector(field: str, arrays: Mapping[str, np.ndarray], dtype: type = np.int64)
 
 def from_arrow(data: Any) -> Texts | None:
     """A column of strings of Arrow, Polars or pandas, unless it has nulls or pyarrow is unused."""
-    kind, arrow = (
-        getattr(data, "dtype", None) or getattr(data, "type", None),
-        sys.modules.get("pyarrow"),
-    )
-    if arrow is None or isinstance(data, np.ndarray) or str(kind) not in _ARROW_STRINGS:
+    if isinstance(data, np.ndarray) or (arrow := sys.modules.get("pyarrow")) is None:
+        return None
+    if str(getattr(data, "dtype", None) or getattr(data, "type", None)) not in _ARROW_STRINGS:
         return None
     if hasattr(data, "__arrow_c_stream__"):
         data = (data if hasattr(data, "chunks") else arrow.chunked_array(data)).combine_chunks()

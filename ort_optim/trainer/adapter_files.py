@@ -42,20 +42,19 @@ def export(engine: Engine, path: FilePath, base: FilePath | None, rename: Rename
     """Inside `Store.reading`."""
     path, adapters = Path(checked_path(path)), _adapters(engine)
     own = [*engine.store.shapes, *sorted(engine.store.untrained.saved)]
-    values = {name: array_of(engine, name) for name in own}
     if path.suffix == _FOR_ORT:
-        return _export_for_ort(engine, path, base, values)
+        return _export_for_ort(engine, path, base, own)
     if base is not None:
         raise ValueError(f"base= is for a path that ends in {_FOR_ORT}")
     names = _peft_names(engine, rename)
     modules = {names[a.a][0].removesuffix(".lora_A.weight") for a in adapters if a.a in names}
-    if unnamed := [name for name in values if name not in names]:
+    if unnamed := [name for name in own if name not in names]:
         raise ValueError(
             f"the model's file does not tell PyTorch's names for {listed(unnamed, 4)}; "
             f"write an {_FOR_ORT} file, or use save"
         )
     paired = {name for adapter in adapters for name in (adapter.a, adapter.b)}
-    whole = {names[name][0].rpartition(".")[0] for name in values.keys() - paired}
+    whole = {names[name][0].rpartition(".")[0] for name in set(own) - paired}
     if both := sorted(whole & modules):
         raise ValueError(f"PEFT cannot both adapt and replace {listed(both)}")
     # It wants all the tensors of a module that it replaces, and both of each adapter's.
@@ -104,9 +103,9 @@ def read(engine: Engine, path: FilePath, rename: Rename) -> dict[str, np.ndarray
             values[adapter.b] = np.pad(
                 b.astype("f") / adapter.scale, [(0, 0), (0, len(ours) - len(a))]
             )
-    moving = engine.store.untrained.saved
+    fixed = engine.forward.roles.constants.keys() - engine.store.untrained.saved
     for name, array in values.items():
-        if name not in own or name in engine.forward.roles.constants.keys() - moving:
+        if name not in own or name in fixed:
             raise ValueError(f"{str(path)!r} has {name!r}, which this trainer lacks")
         if array.shape != own[name].shape:
             raise ValueError(
@@ -194,12 +193,12 @@ def _format() -> Any:
     return module.AdapterFormat
 
 
-def _export_for_ort(
-    engine: Engine, path: Path, base: FilePath | None, values: dict[str, np.ndarray]
-) -> None:
+def _export_for_ort(engine: Engine, path: Path, base: FilePath | None, own: list[str]) -> None:
     """Each `B` comes with its scale, so that one base model runs adapters of any rank and alpha."""
-    for adapter in engine.forward.roles.adapters:
-        values |= {name: array_of(engine, name) for name in (adapter.a, adapter.b)}
+    adapters = engine.forward.roles.adapters
+    paired = [name for adapter in adapters for name in (adapter.a, adapter.b)]
+    values = {name: array_of(engine, name) for name in dict.fromkeys([*own, *paired])}
+    for adapter in adapters:
         values[adapter.b] = values[adapter.b] * np.float32(adapter.scale)
     contents = _format()()
     contents.set_parameters({name: ort.value_of(array) for name, array in values.items()})

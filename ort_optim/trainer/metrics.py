@@ -13,7 +13,7 @@ from ort_optim import arguments
 from ort_optim.autodiff.classes import IGNORE_INDEX
 from ort_optim.autodiff.criteria import ARRAYS, Criterion
 from ort_optim.names import listed
-from ort_optim.runtime.gradients import Array
+from ort_optim.runtime.gradients import on_host
 from ort_optim.runtime.runner import Results
 from ort_optim.trainer.plans import Batch
 
@@ -65,9 +65,9 @@ class Metrics:
         for name, metric in self._chosen.items():
             criterion, given = self._criteria[metric.loss], targets[metric.loss]
             assert given is not None
-            pair = results[f"prediction/{metric.loss}"], _on_host(given)
+            pair = results[f"prediction/{metric.loss}"], np.array(on_host(given))
             if criterion.kind == "next_token":
-                real = _on_host(batch.feeds[criterion.reads[1]])[:, -given.shape[1] :] != 0
+                real = on_host(batch.feeds[criterion.reads[1]])[:, -given.shape[1] :] != 0
                 counted = real[:, 1:] & real[:, :-1] & (pair[1][:, 1:] != IGNORE_INDEX)
                 pair = pair[0][:, :-1][counted], pair[1][:, 1:][counted]
             if isinstance(metric.measure, str):
@@ -116,10 +116,6 @@ class PooledLosses:
 
     def total(self, criteria: Sequence[Criterion]) -> float:
         return sum(c.options.weight * x for c, x in zip(criteria, self.each(criteria), strict=True))
-
-
-def _on_host(array: Array) -> np.ndarray:
-    return np.array(array if isinstance(array, np.ndarray) else array.read()).reshape(array.shape)
 
 
 def _joined(name: str, pairs: Sequence[tuple[np.ndarray, np.ndarray]]) -> list[np.ndarray]:

@@ -35,9 +35,8 @@ def dft(node: Node, g: Tensor) -> Tensor:
         length = g.op("Shape", start=axis, end=axis + 1)
     dx = _transform(node, g, axis, length, inverse=1 - inverse)
     dx *= length.cast(np.float32) ** (-1 if inverse else 1)
-    if inverse and options.get(
-        "onesided"
-    ):  # Most of its inputs also stand for their mirror images.
+    if inverse and options.get("onesided"):
+        # Most of its inputs also stand for their mirror images.
         twice = (2 * count_up_to(length)).op("Reshape", [-1] + [1] * (len(dims) - 1 - axis))
         dx *= (twice <= length).cast(np.float32) + ((twice > 0) & (twice < length)).cast(np.float32)
     return dx.op("Pad", node.op("Concat", [0] * len(dims), node.shape() - dx.op("Shape"), axis=0))
