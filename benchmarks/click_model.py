@@ -70,7 +70,7 @@ def write_model(folder: Path, rows: int, bag: int) -> Path:
     return folder / "model.onnx"
 
 
-def ours(threads: int, rows: int, bag: int) -> Step:
+def ours(threads: int, rows: int, bag: int, precision: str = "float32") -> Step:
     with tempfile.TemporaryDirectory() as folder:
         trainer = oo.Trainer(
             write_model(Path(folder), rows, bag),
@@ -78,6 +78,7 @@ def ours(threads: int, rows: int, bag: int) -> Step:
             loss="bce_with_logits",
             kernels="fused",
             threads=threads,
+            **{"precision": precision} if precision != "float32" else {},  # Releases lack it.
         )
     ids, labels = batches(rows, bag)
     offsets = {"offsets": np.arange(BATCH + 1) * bag} if bag > 1 else {}
@@ -85,7 +86,9 @@ def ours(threads: int, rows: int, bag: int) -> Step:
     return lambda call: trainer.step(feeds[call % BATCHES], labels[call % BATCHES])
 
 
-def pytorch(threads: int, rows: int, bag: int, *, fbgemm: bool = False) -> Step:
+def pytorch(
+    threads: int, rows: int, bag: int, *, fbgemm: bool = False, autocast: bool = False
+) -> Step:
     import peers  # Imported here, so that our peak memory is measured without PyTorch.
     import torch
 
@@ -113,9 +116,11 @@ def pytorch(threads: int, rows: int, bag: int, *, fbgemm: bool = False) -> Step:
             )
 
     def step(call: int) -> None:
-        logits = layers(look_up(ids[call % BATCHES]))
+        features = look_up(ids[call % BATCHES])
+        with torch.autocast("cpu", enabled=autocast):
+            logits = layers(features)
         torch.nn.functional.binary_cross_entropy_with_logits(
-            logits, labels[call % BATCHES]
+            logits.float(), labels[call % BATCHES]
         ).backward()
         for optimizer in optimizers:
             optimizer.step()

@@ -48,8 +48,8 @@ def dense(threads: int) -> None:
         (1, 2**24, False, None),
         (1, 4096, False, 3),
         (1, 4096, True, 3),
-        (100, 4096, False, 2),
-        (100, 4096, True, 2),
+        (100, 4096, False, 3),
+        (100, 4096, True, 3),
     ]:
         steps = contenders(count, size, threads, fresh=fresh)
         seconds = interleave(steps, calls=8 if size > 4096 else 200)

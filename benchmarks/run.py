@@ -28,6 +28,7 @@ SUITES: dict[str, dict[str, Callable[[Any], None]]] = {
         "scaling": sparse_steps.scaling,
         "dense": dense_steps.dense,
         "recommender": trainer_steps.recommender,
+        "bfloat16": trainer_steps.in_bfloat16,
         "minilm": trainer_steps.minilm,
         "images": trainer_steps.images,
         "build": building.build,

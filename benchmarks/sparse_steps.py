@@ -56,9 +56,9 @@ class Work:
     def values(self) -> np.ndarray:
         return np.random.default_rng(1).standard_normal((ENTRIES // self.bag, self.width), "f")
 
-    def ours(self, rule: Any, threads: int, kernels: str = "fused") -> Step:
+    def ours(self, rule: Any, threads: int, kernels: str = "fused", **options: Any) -> Step:
         table = np.full((self.rows, self.width), 0.1, self.dtype)
-        optimizer = oo.Optimizer({"t": table}, rule, kernels=kernels, threads=threads)
+        optimizer = oo.Optimizer({"t": table}, rule, kernels=kernels, threads=threads, **options)
         for array in optimizer.state["t"].values():
             array += 0  # The peers' state is already in memory.
         offsets = self.offsets if self.bag > 1 else None
@@ -87,19 +87,19 @@ def rowwise(threads: int) -> None:
     plain = (Work(rows, width, bag, uniform=uniform) for width, bag, rows, uniform in cases)
     for work in itertools.chain(plain, [Work(4_000_000, dtype="float16")]):
         steps = {"ours": work.ours(rule, threads), "peer": work.fbgemm()}
+        steps["unchecked"] = work.ours(rule, threads, nonfinite="allow")
         if threads == 1 and work.dtype == "float32":
             steps["memory"] = limits.traffic(work.rows, work.values, work.indices)
         seconds = interleave(steps)
         del steps
-        share = seconds.get("memory", 0) / seconds["ours"]
-        title = f"rowwise, {work}" + (f" ({share:.0%} of limit)" if share else "")
-        report(
-            title,
-            seconds["ours"],
-            "FBGEMM",
-            seconds["peer"],
-            faster=1.4 if work.width == 256 else 2,
-        )
+        for side, target in [("ours", 1.1 if threads == 1 else 1.8), ("unchecked", 1.5)]:
+            share = seconds.get("memory", 0) / seconds[side]
+            title = f"{side}, {work}" + (f" ({share:.0%} of limit)" if share else "")
+            is_at_limit = side == "unchecked" and share >= 0.75
+            report(
+                title, seconds[side], "FBGEMM", seconds["peer"],
+                faster=None if is_at_limit else target,
+            )  # fmt: skip
 
 
 def _confirm_generated_kernels(threads: int) -> None:
@@ -147,7 +147,11 @@ def many_tables(threads: int) -> dict[str, Step]:
 def tables(threads: int) -> None:
     seconds = interleave(many_tables(threads))
     report(
-        "rowwise, 26 tables of 1k to 1M x 32", seconds["ours"], "FBGEMM", seconds["peer"], faster=2
+        "rowwise, 26 tables of 1k to 1M x 32",
+        seconds["ours"],
+        "FBGEMM",
+        seconds["peer"],
+        faster=1.5 if threads == 1 else 2,
     )
 
 

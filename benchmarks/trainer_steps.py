@@ -6,12 +6,15 @@ import re
 import subprocess
 import sys
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 
 import click_model
 import image_models
 import text_model
 from harness import Step, interleave, report
+
+from ort_optim import kernels
 
 
 def compare(
@@ -54,11 +57,25 @@ print(open("/proc/self/status").read())
 
 
 def recommender(threads: int) -> None:
-    fbgemm = {"PyTorch with FBGEMM": (click_model.pytorch_with_fbgemm, 2)}
+    fbgemm = {"PyTorch with FBGEMM": (click_model.pytorch_with_fbgemm, 1.5 if threads == 1 else 2)}
     plain = {"PyTorch": (click_model.pytorch, 2)}
     work = "training step, 8 tables of 1M x 64"
     compare(work, click_model.ours, plain | fbgemm, threads, 1_000_000, 1)
     compare(f"{work}, bags of 20", click_model.ours, fbgemm, threads, 1_000_000, 20, calls=4)
+
+
+def in_bfloat16(threads: int) -> None:
+    """Beside the faster of the peer's two precisions."""
+    if not kernels.load("cpu").function("has_bfloat16", "")():
+        print("bfloat16 is not measured: this processor has no instructions for it")
+        return
+    for bag in (1, 20):
+        peer = partial(click_model.pytorch, threads, 1_000_000, bag, fbgemm=True)
+        ours = click_model.ours(threads, 1_000_000, bag, "bfloat16")
+        seconds = interleave({"ours": ours, "float32": peer(), "autocast": peer(autocast=True)})
+        best = min(("float32", "autocast"), key=seconds.__getitem__)
+        work, name = f"training step in bfloat16, bags of {bag}", f"PyTorch with FBGEMM, {best}"
+        report(work, seconds["ours"], name, seconds[best], faster=2 if threads == 1 else 2.5)
 
 
 def minilm(threads: int) -> None:

@@ -56,6 +56,15 @@ def sanitized(folder, sources):
     return [host_program(folder, flags=SANITIZE), library]
 
 
+def with_wide_instructions(folder):
+    """The source for AVX-512 and AMX, with plain loops in place of those instructions."""
+    if "avx2" not in Path("/proc/cpuinfo").read_text():
+        pytest.skip("this machine cannot run avx2")
+    flags = ["-mavx2", "-mf16c", "-Wno-psabi", "-include", NATIVE / "wide_instructions.h"]
+    library = compiled(folder, "g++", *flags, "-shared", "-fPIC", SOURCES / "library.cpp", *CPU)
+    return [host_program(folder), library]
+
+
 def for_arm64(folder):
     """By the package's own build, whose objects the C++ host for arm64 then finds in the cache."""
     require("cmake", "qemu-aarch64")
@@ -88,6 +97,8 @@ def command_for(target, folders):
 def _host(target, folder):
     if target == "cpu-sanitized":
         return sanitized(folder, CPU), {}
+    if target == "avx512-stand-in":
+        return with_wide_instructions(folder), {}
     if target == "cuda-stand-in":
         return sanitized(folder, STAND_IN), {}
     if target == "neon":

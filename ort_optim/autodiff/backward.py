@@ -11,7 +11,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ort_optim.autodiff import fusing, losses, native, terms
+from ort_optim.autodiff import fusing, losses, native, precision, terms
 from ort_optim.autodiff.criteria import Criterion, Losses, resolve
 from ort_optim.autodiff.losses import Labels
 from ort_optim.autodiff.recomputing import Kept, Segments, kept_for_backward
@@ -128,6 +128,8 @@ def record(
     outputs = list(dict.fromkeys(name for criterion in criteria for name in criterion.outputs))
     read_too = [own.options.lengths for own in criteria if own.options.lengths]
     tape, checks, statistics = _taped(forward, graph, [*outputs, *read_too], ranks)
+    is_narrow = training.precision == "bfloat16" and native.LOOKUP in fused and not evaluating
+    fused = {*fused, native.PRODUCT} if is_narrow else fused
     tape.fused, tape.in_blocks = fused, training.in_blocks and not predicting
     tape.trained = () if evaluating else forward.trainable
     values, labels = zip(*(losses.record(tape, criterion) for criterion in criteria), strict=True)
@@ -197,6 +199,8 @@ def record(
     )
     copies = nodes.renamed(body, recorder, names)
     nodes.name_all(copies)
+    if is_narrow:
+        precision.in_bfloat16(copies)
     recorder.nodes.extend(copies)
     pieces = {
         name: (moved_term(term), {n: _moved(g, moved) for n, g in gradients[name].items()})

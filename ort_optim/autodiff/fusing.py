@@ -7,12 +7,13 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import permutations
+from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper
 
-from ort_optim.autodiff.native import LOOKUP, PRODUCT
+from ort_optim.autodiff.native import LOOKUP, PRODUCTS
 from ort_optim.autodiff.rows import Rows
 from ort_optim.autodiff.tape import Tape
 from ort_optim.graph.contract import DOMAIN
@@ -42,17 +43,56 @@ class _Kernels:
             name = node.input[0]
         return None
 
+    def latest(self, node: onnx.NodeProto) -> onnx.NodeProto:
+        """A product may have gained an output since it was passed."""
+        return self._writers[node.output[0]] if node.op_type in PRODUCTS else node
+
+    def _product(self, name: str, is_shared: bool = False) -> onnx.NodeProto | None:
+        """The product that makes `name`, if it does nothing else yet."""
+        node = self._writers.get(name) if is_shared else self._writer(name, *PRODUCTS)
+        is_kernel = node and node.op_type in PRODUCTS and node.op_type in self._tape.fused
+        is_plain = node and len(node.output) == 1 and "activation" not in nodes.attributes(node)
+        return node if is_kernel and is_plain else None
+
+    def _extended(
+        self, product: onnx.NodeProto, y: str, inputs: Sequence[str], **attributes: Any
+    ) -> list[onnx.NodeProto]:
+        """A copy that writes `y`, which is like its own result."""
+        copy = self._writers[y] = nodes.copy(product)
+        copy.input[:], copy.output[0] = inputs, y
+        copy.attribute.extend(map(helper.make_attribute, attributes, attributes.values()))
+        self._tape.like[y] = self._tape.like.get(product.output[0], product.output[0])
+        return [copy]
+
     def product_with_addend(self, add: onnx.NodeProto) -> list[onnx.NodeProto]:
         """An adapter's change, a residual, or another part of a gradient."""
         for y, other in permutations(add.input):
-            product = self._writer(y, PRODUCT, "NarrowProduct")
+            product = self._product(y)
             is_whole = add.output[0] in self._tape.sums or self._dims(y) == self._dims(other)
             if product and not any(product.input[2:3]) and is_whole and len(self._dims(y)) > 1:
-                copy = nodes.copy(product)
-                copy.input[2:3], copy.output[0] = [other], add.output[0]
-                self._tape.like[add.output[0]] = self._tape.like.get(y, y)
-                return [copy]
+                inputs = [*product.input[:2], other, *product.input[3:]]
+                return self._extended(product, add.output[0], inputs)
         return [add]
+
+    def product_with_activation(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
+        x, y, kind = node.input[0], node.output[0], _activation(node)
+        if product := self._product(x):
+            return self._extended(product, y, product.input, activation=kind)
+        if not (product := self._product(x, is_shared=True)):
+            return [node]
+        [both] = self._extended(product, y, product.input, activation=kind, apart=1)
+        both.output[:] = x, y  # The gradient reads the first.
+        self._writers[x] = both
+        return []
+
+    def product_with_slope(self, node: onnx.NodeProto) -> list[onnx.NodeProto]:
+        x, g = node.input
+        if not (product := self._product(g)):
+            return [node]
+        inputs = [*product.input, *[""] * 6][:6]  # An empty one stands for what is left out.
+        return self._extended(
+            product, node.output[0], [*inputs, x], activation=_activation(node), back=1
+        )
 
     def lookups_side_by_side(self, concat: onnx.NodeProto) -> list[onnx.NodeProto]:
         tape, y, dims = self._tape, concat.output[0], self._dims(concat.output[0])
@@ -89,8 +129,20 @@ def fused(tape: Tape, body: list[onnx.NodeProto], kept: Collection[str]) -> list
     if LOOKUP not in tape.fused:
         return body
     kernels = _Kernels(tape, body, kept)
-    rules = {"Add": kernels.product_with_addend, "Concat": kernels.lookups_side_by_side}
-    return [new for n in body for new in (rules[n.op_type](n) if n.op_type in rules else [n])]
+    rules = {
+        "Add": kernels.product_with_addend,
+        "Concat": kernels.lookups_side_by_side,
+        **dict.fromkeys(("Relu", "Gelu"), kernels.product_with_activation),
+        **dict.fromkeys(("ReluGradient", "GeluGradient"), kernels.product_with_slope),
+    }
+    body = [new for n in body for new in (rules[n.op_type](n) if n.op_type in rules else [n])]
+    return [kernels.latest(node) for node in body]
+
+
+def _activation(node: onnx.NodeProto) -> str:
+    if node.op_type.startswith("Relu"):
+        return "relu"
+    return "tanh gelu" if nodes.attributes(node).get("approximate") in (1, "tanh") else "gelu"
 
 
 def located(tape: Tape, gradients: dict[str, Tensor | Rows]) -> dict[str, Tensor | Rows]:

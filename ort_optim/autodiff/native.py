@@ -23,8 +23,7 @@ from ort_optim.model.windows import Window
 
 LOOKUP = "Lookup"  # A library with this kernel has them all.
 PRODUCT = "MatrixProduct"  # But a session may leave this one out.
-
-_NARROWEST_MATRIX = 32  # Below this, a product is mostly the padding of its tiles.
+PRODUCTS = (PRODUCT, "NarrowProduct")
 
 
 # Returns the node whose gradient rule applies to what it has recorded, or None for no kernel.
@@ -147,7 +146,7 @@ def _linear(tape: Tape, node: View) -> onnx.NodeProto | None:
     plain = (options.get("alpha", 1), options.get("beta", 1), options.get("transA", 0)) == (1, 1, 0)
     if not (PRODUCT in tape.fused and plain and len(sizes) == tape.shapes.rank(matrix) == 2):
         return None
-    if min(sizes) < _NARROWEST_MATRIX or not node.known_dims() or not _is_float32(node, y):
+    if not min(sizes) or not node.known_dims() or not _is_float32(node, y):
         return None
     bias, row = list(filter(None, node.proto.input[2:])), (sizes[1 - turned],)
     if bias and tape.shapes.dims(bias[0]) != row:

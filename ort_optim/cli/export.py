@@ -67,6 +67,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--batch-norm", metavar="MODE", help="train or frozen; by default, as each node says")
     add("--negative-ids", metavar="MODE", help="raise (the default) or wrap")
     add("--recompute", action="store_const", const=True, help="save memory, for a third more time")
+    add("--precision", metavar="TYPE", help="of the products: float32 (the default) or bfloat16")
 
     add = parser.add_argument_group("bundle").add_argument
     add("--accumulate", type=int, metavar="N", help="how many batches make one update")
@@ -86,7 +87,7 @@ def _rules_help() -> str:
 
 
 def _run(args: argparse.Namespace) -> int:
-    names = (*_SELECTIONS, "batch_norm", "negative_ids", "recompute", "accumulate")
+    names = (*_SELECTIONS, "batch_norm", "negative_ids", "recompute", "precision", "accumulate")
     model_options = {name: getattr(args, name) for name in names}
     if args.lora is not None:
         pattern, options = parse_options(args.lora)

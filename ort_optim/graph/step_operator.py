@@ -58,10 +58,10 @@ def _squares(values: Tensor, writers: Mapping[str, onnx.NodeProto]) -> Tensor | 
         node = writers.get(node.input[0])
     if node is None or node.op_type not in _PRODUCTS:
         return None
-    if len(node.output) == 1:
+    if not any(item.name == "measured" for item in node.attribute):
         node.output.append(values.recorder.claim("squares"))
         node.attribute.append(onnx.helper.make_attribute("measured", 1))
-    return values.recorder.tensor(node.output[1], np.float32)
+    return values.recorder.tensor(node.output[-1], np.float32)
 
 
 def step(

@@ -59,6 +59,7 @@ class Training:
         evaluates: Whether it computes what the evaluation graph does.
         in_blocks: Whether loops may save memory. They would make a GPU wait.
         recompute: Whether the backward pass computes most values again, and does not keep them.
+        precision: That of the products.
     """
 
     graph: onnx.GraphProto
@@ -70,6 +71,7 @@ class Training:
     evaluates: bool
     in_blocks: bool
     recompute: bool
+    precision: str
     outside: frozenset[str] = frozenset()
 
     def layers(self) -> Counter[str]:
@@ -258,6 +260,7 @@ def recover(
         trained.graph, key, statistics, body.padding, body.bags, body.pooled,
         evaluates=not (draws or modes.has_switches(graph) or modes.normalizations(served)),
         in_blocks=not on_gpu, recompute=model_options.recompute,
+        precision=model_options.precision,
     )  # fmt: skip
 
     if rewritten or any(node.op_type == "Erfc" for node in graph.node):

@@ -30,11 +30,13 @@ class ModelOptions:
     negative_ids: str = "raise"
     lora: LoRA | None = None
     recompute: bool = False
+    precision: str = "float32"
 
     def __post_init__(self) -> None:
         arguments.choice("batch_norm", self.batch_norm, (None, "train", "frozen"))
         arguments.choice("negative_ids", self.negative_ids, ("raise", "wrap"))
         arguments.flag("recompute", self.recompute)
+        arguments.choice("precision", self.precision, ("float32", "bfloat16"))
         if not isinstance(self.lora, LoRA | None):
             raise TypeError(f"lora must be a LoRA(rank=8, ...), got {self.lora!r}")
 

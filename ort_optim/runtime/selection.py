@@ -44,6 +44,20 @@ def choose_library(wanted: str, device: Device, groups: Sequence[Group]) -> kern
 
 
 @functools.cache
+def check_precision(precision: str, library: kernels.Library | None) -> None:
+    """Warn, once a process, if the CPU will compute in float32 instead."""
+    if precision == "float32":
+        return
+    if library is None:
+        reason = "needs the fused kernels"
+    elif not library.function("has_bfloat16", "")():
+        reason = "needs AVX-512 BF16, AMX or Arm's BFMMLA, which this processor or build lacks"
+    else:
+        return
+    warn(f"precision={precision!r} {reason}, so products are computed in float32", RuntimeWarning)
+
+
+@functools.cache
 def _automatic(device: str) -> kernels.Library | None:
     """Cached, so that the check runs and the warning is given once a process."""
     try:

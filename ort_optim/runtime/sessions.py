@@ -84,12 +84,12 @@ class Sessions:
         """
         self.forget(key)
         pool = pool and self.threads != 1
-        if self.device.kind == "cpu":
+        if self.device.kind == "cpu" and self.library:
             count = self.threads or core_count()
             keys = ["workers"] if pool else ["workers", "threads"]
             told = [helper.make_attribute(key, count) for key in keys]
             for node in edges.walk(model.graph.node):
-                if node.domain == DOMAIN and node.op_type in self.fused:
+                if node.domain == DOMAIN and node.op_type in self.library.operators:
                     node.attribute.extend(told)
         cost = _SHARE + len(model.graph.input)
         self._make_room(pool, cost)

@@ -32,7 +32,7 @@ from ort_optim.runtime.arrays import Arrays
 from ort_optim.runtime.controls import Controls
 from ort_optim.runtime.gradients import SparseGrad
 from ort_optim.runtime.runner import Results
-from ort_optim.runtime.selection import choose_library, open_device
+from ort_optim.runtime.selection import check_precision, choose_library, open_device
 from ort_optim.runtime.sessions import Sessions
 from ort_optim.runtime.store import Storage, Store
 from ort_optim.runtime.tensors import moved_to
@@ -60,6 +60,7 @@ class Trainer(Controls):
     accumulate: how many calls of `step` make one update.
     lora: train low-rank adapters, and leave the model's own weights frozen.
     recompute: keep only each block's input for the backward pass, and compute the rest again.
+    precision: of the products in training: `"float32"` or `"bfloat16"`. Weights keep their types.
     frozen: names or globs of initializers not to train.
     trainable: initializers or `Constant` nodes to train although they look like constants.
     train_only: train none but these; `frozen` still subtracts.
@@ -102,6 +103,7 @@ class Trainer(Controls):
         accumulate: int = 1,
         lora: LoRA | None = None,
         recompute: bool = False,
+        precision: str = "float32",
         frozen: Sequence[str] = (),
         trainable: Sequence[str] = (),
         train_only: Sequence[str] | None = None,
@@ -130,6 +132,7 @@ class Trainer(Controls):
         model_options = ModelOptions(
             frozen=frozen, trainable=trainable, train_only=train_only, untie=untie, dense=dense,
             batch_norm=batch_norm, negative_ids=negative_ids, lora=lora, recompute=recompute,
+            precision=precision,
         )  # fmt: skip
         if isinstance(state, Mapping):  # It may be another trainer's.
             state = {
@@ -205,6 +208,8 @@ class Trainer(Controls):
         for name in homes:  # From here on, only its shape and type are asked for.
             weights[name] = np.broadcast_to(np.zeros((), weights[name].dtype), weights[name].shape)
         library = choose_library(kernels, opened, store.groups)
+        if not self._has_a_gpu(opened):
+            check_precision(precision, library)
         sessions = Sessions(opened, library, threads, cuda_graph, pools=_POOLS)
         self._store, self._sessions, self._forward = store, sessions, forward
 

@@ -89,6 +89,22 @@ def test_near_misses_and_values_with_other_readers(body, old, new, taken):
         assert_close(fused[name], gradient)
 
 
+@pytest.mark.parametrize("recompute", [False, True])
+def test_a_stack_of_linear_layers_is_products_alone(recompute, tmp_path):
+    torch.manual_seed(0)
+    activations = [nn.ReLU(), nn.GELU(), nn.GELU("tanh"), nn.ReLU(), nn.Identity()]
+    module = nn.Sequential(*(own for f in activations for own in (nn.Linear(7, 7), f)))
+
+    def batch(size):
+        return {"x": torch.randn(size, 2, 7)}
+
+    model, recorder = exported(module, batch(3), "older"), Recorder()
+    Objective.of(prepare(model), "mse").record(recorder, fused=FUSED)
+    assert kernels_in(model) == {"MatrixProduct"}
+    assert not {"Relu", "MatMul", "Gemm"} & {node.op_type for node in recorder.nodes}
+    train_beside(module, model, batch, tmp_path, kernels="fused", recompute=recompute)
+
+
 @pytest.mark.parametrize(
     ("body", "taken"),
     [
@@ -99,6 +115,9 @@ def test_near_misses_and_values_with_other_readers(body, old, new, taken):
         ("r = Gather(x, zero) y = Gemm<transB = 1>(r, v, b)", True),
         ("r = Gather(x, zero) t = Transpose(w) y = Gemm<transB = 1>(r, t)", True),
         ("y = MatMul(b, v)", True),
+        ("p = MatMul(x, w) q = Add(p, b) r = Relu(q) y = MatMul(r, v)", True),
+        ("p = MatMul(x, w) r = Relu(p) q = Mul(r, p) y = MatMul(q, v)", True),
+        ("p = MatMul(x, w) r = Relu(p) s = Relu(p) q = Add(r, s) y = MatMul(q, v)", True),
         ("r = Gather(x, zero) y = Gemm<alpha = 2.0>(r, w, b)", False),
         ("y = Gemm<transA = 1>(v, v)", False),
     ],

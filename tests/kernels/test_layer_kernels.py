@@ -1,6 +1,7 @@
 """The kernels of a model's layers against PyTorch, on every instruction set and sanitized."""
 
 import functools
+from pathlib import Path
 
 import native_hosts
 import numpy as np
@@ -11,19 +12,44 @@ from peers import assert_near, torch
 F = torch.nn.functional
 
 
-@pytest.fixture(scope="module", params=native_hosts.each_on_one_process(native_hosts.CPUS))
+TARGETS = [*native_hosts.CPUS, "avx512-stand-in"]
+# By target, the tiles of bfloat16 products that it has.
+TILES = {"avx512": ["avx512", "amx"], "avx512-stand-in": ["avx512", "amx"], "neon": ["bfmmla"]}
+FLAGS = {"avx512": "avx512_bf16", "amx": "amx_bf16"}
+
+
+@pytest.fixture(scope="module", params=native_hosts.each_on_one_process(TARGETS))
 def call(request, tmp_path_factory):
     return functools.partial(
         native_hosts.call, native_hosts.command_for(request.param, tmp_path_factory)
     )
 
 
-def in_pytorch(function, arrays, random):
+@pytest.fixture(
+    scope="module",
+    params=native_hosts.each_on_one_process(
+        [f"{target}+{tiles}" for target in TARGETS for tiles in TILES.get(target, ["emulated"])]
+    ),
+)
+def call_in_bfloat16(request, tmp_path_factory):
+    target, tiles = request.param.split("+")
+    command, environment = native_hosts.command_for(target, tmp_path_factory)
+    if target == "avx512" and FLAGS[tiles] not in Path("/proc/cpuinfo").read_text():
+        pytest.skip(f"this machine cannot run {FLAGS[tiles]}")
+    host = command, environment | {"ORT_OPTIM_BFLOAT16": tiles}
+    return functools.partial(native_hosts.call, host, bfloat16=1)
+
+
+def rounded(array):
+    return torch.tensor(array).bfloat16().double().numpy()
+
+
+def in_pytorch(function, arrays, random, rounding=lambda array: array):
     """The result, a gradient for it, and the gradients of the arrays."""
-    leaves = [torch.tensor(a, dtype=torch.float64, requires_grad=True) for a in arrays]
+    leaves = [torch.tensor(rounding(a), dtype=torch.float64, requires_grad=True) for a in arrays]
     y = function(*leaves)
     g = normal(random, *y.shape)
-    return y, g, torch.autograd.grad(y, leaves, torch.tensor(g).double())
+    return y, g, torch.autograd.grad(y, leaves, torch.tensor(rounding(g)).double())
 
 
 def drawn(seed):
@@ -46,11 +72,15 @@ CONVOLUTIONS = [
 
 @pytest.mark.parametrize("case", CONVOLUTIONS)
 def test_convolutions(call, case):
+    check_convolution(call, case, lambda array: array)
+
+
+def check_convolution(call, case, rounding):
     random, steps = np.random.default_rng(0), [[int(n) for n in part] for part in case[2:]]
     (x, w), (strides, dilations, pads) = (normal(random, *shape) for shape in case[:2]), steps
     group, convolve = x.shape[1] // w.shape[1], getattr(F, f"conv{x.ndim - 2}d")
     y, g, (dx, dw) = in_pytorch(
-        lambda x, w: convolve(x, w, None, strides, pads, dilations, group), [x, w], random
+        lambda x, w: convolve(x, w, None, strides, pads, dilations, group), [x, w], random, rounding
     )
     for name, inputs, expected in [
         ("Convolution", [x, w, g.shape], y),
@@ -113,6 +143,45 @@ def test_matrix_products(call, sizes, turn_a, turn_b):
     )
     assert_near(alone, np.float64(a) @ b + (0 if turn_a else bias), 1e-5)
     np.testing.assert_array_equal(shared, alone)
+
+
+@pytest.mark.parametrize(("turn_a", "turn_b"), [(0, 0), (0, 1), (1, 0)])
+@pytest.mark.parametrize("sizes", [(1, 1, 1), (33, 64, 80), (50, 401, 133), (3, 0, 5), (5, 9, 450)])
+def test_products_in_bfloat16(call_in_bfloat16, sizes, turn_a, turn_b):
+    random, (rows, depth, columns) = np.random.default_rng(0), sizes
+    a, b, bias = (normal(random, *shape) for shape in [(rows, depth), (depth, columns), [columns]])
+    inputs = [a.T.copy() if turn_a else a, b.T.copy() if turn_b else b, bias]
+    options = {"transA": turn_a, "transB": turn_b, "summed": "ba"[turn_a]}
+    shapes = [(rows, columns), [rows if turn_a else columns]]
+    alone, shared = (
+        call_in_bfloat16("MatrixProduct", inputs, shapes, workers=n, **options) for n in (1, 5)
+    )
+    assert_near(alone[0], rounded(a) @ rounded(b) + bias, 1e-5)  # Unrounded, it is 1e-3 away.
+    assert_near(alone[1], a.sum(1) if turn_a else b.sum(0), 1e-5)
+    assert all(map(np.array_equal, shared, alone))
+
+
+@pytest.mark.parametrize("case", [CONVOLUTIONS[index] for index in (0, 2, 4, 12, 13)])
+def test_convolutions_in_bfloat16(call_in_bfloat16, case):
+    check_convolution(call_in_bfloat16, case, rounded)
+
+
+@pytest.mark.parametrize("name", ["relu", "gelu"])
+def test_what_a_product_does_on_the_way(call, name):
+    random, shape = np.random.default_rng(0), (53, 203)
+    a, b, x = normal(random, 53, 400), normal(random, 400, 203) / 20, normal(random, *shape)
+    c, product = np.float64(a) @ b, functools.partial(call, "MatrixProduct", workers=3)
+    activate = getattr(F, name)
+    y = activate(torch.tensor(c))
+    assert_near(product([a, b], [shape], activation=name)[0], y, 1e-5)
+    assert_near(product([a, b], [shape, shape], activation=name, apart=1), [c, y.numpy()], 1e-5)
+    leaf = torch.tensor(x, dtype=torch.float64, requires_grad=True)
+    [dx] = torch.autograd.grad(activate(leaf), leaf, torch.tensor(c))
+    assert_near(product([a, b, x], [shape], activation=name, back=1, absent=4)[0], dx, 1e-5)
+    for summed, expected in [("a", a.sum(1)), ("b", b.sum(0))]:
+        results = product([a.T.copy(), b], [shape, expected.shape], transA=1, summed=summed)
+        assert_near(results[0], c, 1e-5)
+        assert_near(results[1], expected, 1e-5)
 
 
 def test_softmax_gradient(call):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from ort_optim.autodiff.derivatives.native import matrix_gradients
 from ort_optim.autodiff.derivatives.registry import derivative
 from ort_optim.autodiff.tape import Node
 from ort_optim.graph.contract import DOMAIN
@@ -78,6 +79,5 @@ def narrow_product(node: Node, g: Tensor) -> list[Tensor | None]:
     [dx] = tape.kernel(
         "NarrowProduct", inputs, names[:1], False, **options | {"transB": 1 - turned}
     )
-    pair = [g, node.x] if turned else [node.x, g]
-    [dw] = tape.kernel("MatrixProduct", pair, [node.dims(1)], False, transA=1)
-    return [dx, None if "bits" in options else dw, node.sum_to(g, 2) if node.has(2) else None]
+    dw, dbias = matrix_gradients(node, g, node.dims(1))
+    return [dx, None if "bits" in options else dw, dbias]

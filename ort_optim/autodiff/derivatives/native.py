@@ -5,8 +5,10 @@ from __future__ import annotations
 from functools import partial
 
 from ort_optim.autodiff.derivatives.registry import derivative
+from ort_optim.autodiff.native import PRODUCT
 from ort_optim.autodiff.tape import Node
 from ort_optim.graph.contract import DOMAIN
+from ort_optim.model.shapes import Dims
 from ort_optim.recorder import Tensor
 
 # By the one of x, w and y that each makes from the other two.
@@ -31,11 +33,22 @@ def convolution(node: Node, g: Tensor) -> list[Tensor | None]:
 @derivative(f"{DOMAIN}.MatrixProduct")
 def linear(node: Node, g: Tensor) -> list[Tensor | None]:
     """Its inputs are x, a matrix or its transpose, and any bias."""
-    (x, w, *_), names, turned = node.inputs, node.proto.input, node.attributes["transB"]
-    product = partial(node.tape.kernel, "MatrixProduct", workspace=False)
-    [dx] = product([g, w], names[:1], transB=1 - turned)
-    [dw] = product([g, x] if turned else [x, g], names[1:2], transA=1)
-    return [dx, dw, node.sum_to(g, 2) if node.has(2) else None]
+    names, turned = node.proto.input, node.attributes["transB"]
+    [dx] = node.tape.kernel(PRODUCT, [g, node.input(1)], names[:1], False, transB=1 - turned)
+    return [dx, *matrix_gradients(node, g, names[1])]
+
+
+def matrix_gradients(node: Node, g: Tensor, like: str | Dims) -> list[Tensor | None]:
+    """Those of a product's matrix and of its bias. The kernel sums `g` while it reads it."""
+    names, turned = node.proto.input, node.attributes["transB"]
+    pair = [g, node.x] if turned else [node.x, g]
+    product = partial(node.tape.kernel, PRODUCT, pair, workspace=False, transA=1)
+    if not node.has(2):
+        return [*product([like]), None]
+    both_train = names[1] in node.varying and names[2] in node.varying
+    if both_train and PRODUCT in node.tape.fused and node.dims(2) == node.output_dims[-1:]:
+        return [*product([like, node.dims(2)], summed="a" if turned else "b")]
+    return [*product([like]), node.sum_to(g, 2)]
 
 
 @derivative(f"{DOMAIN}.Relu")

@@ -4,9 +4,9 @@
 #include "maths.h"
 
 #include "layers/attention_loops.h"
+#include "layers/depthwise_loops.h"
 #include "layers/element_loops.h"
 #include "layers/matrix_loops.h"
-#include "layers/product_loops.h"
 #include "team.h"
 // After team.h, whose packs it uses.
 #include "../rules/all.h"
@@ -256,10 +256,11 @@ void sweep(const UpdateTask& task, int64_t begin, int64_t end) {
 // clang-format off
 const Maths ORT_OPTIM_ISA = {
     ORT_OPTIM_ISA_NAME, squares, sum_rows, sum_and_update, update, sweep_due, sweep,
-    {kPanel, kTile, multiply, depthwise, depthwise_input, depthwise_weights,
-     kStrip, kBlockColumns, kMatrixScratch, multiply_matrices, attend,
+    {depthwise, depthwise_input, depthwise_weights,
+     kLanes, kStrip, kBlockColumns, kMatrixScratch + Product::kMostSums,
+     has_bfloat, multiply_matrices, multiply_listed, attend,
      batch_norm, batch_norm_gradient, layer_norm, layer_norm_gradient,
-     activate, rotate, relu_gradient, softmax_gradient, cross_entropy, sum_bags}};
+     activate, rotate, softmax_gradient, cross_entropy, sum_bags}};
 // clang-format on
 
 }  // namespace ort_optim::cpu

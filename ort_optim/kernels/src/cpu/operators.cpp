@@ -8,6 +8,10 @@
 #include "layers/normalization.h"
 #include "step.h"
 
+#ifndef ORT_OPTIM_EXPORT
+#define ORT_OPTIM_EXPORT extern "C" __attribute__((visibility("default")))
+#endif
+
 namespace ort_optim {
 
 const NamedOperator* backend::own_operators() {
@@ -45,3 +49,7 @@ const NamedOperator* backend::own_operators() {
 }
 
 }  // namespace ort_optim
+
+ORT_OPTIM_EXPORT int64_t ort_optim_has_bfloat16() {
+  return ort_optim::cpu::maths && ort_optim::cpu::maths->layers.has_bfloat();
+}

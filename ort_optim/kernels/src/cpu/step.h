@@ -138,8 +138,12 @@ class StepRun {
       const CoalesceTask& gradient = part.gradient;
       part.summed_first =
           reporting_.norm || gradient.gradient == Gradient::kRows || gradient.width > kBlockFloats;
-      if (gradient.entries > kSortedAlone) {
+      // Storing the sums spares a second read of wide values, which pays if few rows are distinct.
+      const bool is_wide = gradient.width > 128 && gradient.gradient == Gradient::kSparse &&
+                           reporting_.finite && !part.squares;
+      if (gradient.entries > kSortedAlone || is_wide) {
         part.finding.cause = part.coalescer->order(queue_);
+        part.summed_first |= is_wide && 2 * part.coalescer->count() <= gradient.entries;
       } else {
         batch.add(i, 1, 1, 32 * gradient.entries);
       }

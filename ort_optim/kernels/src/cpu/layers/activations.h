@@ -9,14 +9,18 @@
 
 namespace ort_optim::cpu {
 
+inline Activation activation_of(const Attributes& attributes) {
+  return static_cast<Activation>(
+      attributes.choice("activation", {"gelu", "tanh gelu", "silu", "sigmoid", "relu"}, ""));
+}
+
 // Takes x; if `kGated`, what its activation is multiplied by; and `g` for a gradient.
 template <bool kGradient, bool kGated>
 class Activate : public Operator {
  public:
   explicit Activate(const Attributes& attributes)
-      : kind_(static_cast<Activation>(
-            kGated ? attributes.choice("activation", {"gelu", "tanh gelu", "silu", "sigmoid"}, "")
-                   : attributes.flag("approximate", false))) {}
+      : kind_(kGated ? activation_of(attributes)
+                     : static_cast<Activation>(attributes.flag("approximate", false))) {}
 
   void compute(Node& node) const override {
     const Tensor x = node.input("x");
@@ -41,9 +45,9 @@ struct ReluGradient : Operator {
     const Tensor y = node.input("y");
     const float *values = y.as<float>(), *g = node.input("g").shaped(y.shape).as<float>();
     float* result = node.output<float>(y.shape);
-    in_pieces(node.queue(), y.shape.size(), kGrain, [&](int64_t, int64_t begin, int64_t end) {
-      maths->layers.relu_gradient(end - begin, values + begin, g + begin, result + begin);
-    });
+    const Activating a{Activation::kRelu, values, nullptr, g, result, nullptr};
+    in_pieces(node.queue(), y.shape.size(), kGrain,
+              [&](int64_t, int64_t begin, int64_t end) { maths->layers.activate(a, begin, end); });
   }
 };
 

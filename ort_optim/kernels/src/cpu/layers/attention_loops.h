@@ -2,7 +2,7 @@
 #pragma once
 
 #include "element_loops.h"
-#include "matrix_loops.h"
+#include "packing.h"
 
 namespace ort_optim::cpu {
 namespace {
@@ -20,59 +20,23 @@ struct Padded {
   Strided turned() const { return {data, 1, step}; }
 };
 
-constexpr int64_t whole_vectors(int64_t size) { return (size + kLanes - 1) / kLanes * kLanes; }
-
-// `kPacks` vectors of each row of c = a * b, or of c += a * b.
-template <int kPacks>
-__attribute__((noinline)) void multiply_columns(Strided a, Padded b, Padded c, int64_t rows,
-                                                int64_t depth, bool add) {
-  for (int64_t first = 0; first < rows; first += kTileRows) {
-    Floats sums[kTileRows][kPacks] = {};
-    const float* left[kTileRows];
-#pragma GCC unroll 8
-    for (int i = 0; i < kTileRows; ++i) {
-      left[i] = a.data + (first + i < rows ? first + i : first) * a.row_step;
-    }
-    const float* right = b.data;
-#pragma GCC unroll 2
-    for (int64_t k = 0, at = 0; k < depth; ++k, at += a.column_step, right += b.step) {
-      Floats packs[kPacks];
-#pragma GCC unroll 4
-      for (int j = 0; j < kPacks; ++j) packs[j] = Wide{j * kLanes}.load(right);
-#pragma GCC unroll 8
-      for (int i = 0; i < kTileRows; ++i) {
-#pragma GCC unroll 4
-        for (int j = 0; j < kPacks; ++j) sums[i][j] += packs[j] * left[i][at];
-      }
-    }
-#pragma GCC unroll 8
-    for (int i = 0; i < kTileRows; ++i) {
-      if (first + i >= rows) break;
-      float* row = c.row(first + i);
-#pragma GCC unroll 4
-      for (int j = 0; j < kPacks; ++j) {
-        const Wide at{j * kLanes};
-        at.store(row, add ? at.load(row) + sums[i][j] : sums[i][j]);
-      }
-    }
-  }
-}
-
-// For matrices that are in the cache already, so that nothing is packed.
+// c = a * b, or c += a * b, for matrices that are in the cache already, so that nothing is packed.
 __attribute__((noinline)) void multiply_near(Strided a, Padded b, Padded c, int64_t rows,
                                              int64_t columns, int64_t depth, bool add = false) {
   constexpr int64_t kDepth = 96;  // So much of a strip of b stays in the first-level cache.
-  for (int64_t j = 0; j < columns;) {
-    const int64_t left = whole_vectors(columns - j) / kLanes;
-    const int packs = left >= kTilePacks ? kTilePacks : left >= 2 ? 2 : 1;
-    const auto loop = packs == 1   ? multiply_columns<1>
-                      : packs == 2 ? multiply_columns<2>
-                                   : multiply_columns<kTilePacks>;
+  Tile t;
+  t.a_step = a.column_step, t.b_step = b.step, t.start_step = t.c_step = c.step;
+  for (int64_t j = 0; j < columns; j += kStrip) {
+    t.packs = whole_vectors(columns - j) / kLanes;
     for (int64_t k = 0; k < depth || !k; k += kDepth) {
-      loop({a.data + k * a.column_step, a.row_step, a.column_step}, b.from(k, j), c.from(0, j),
-           rows, depth - k < kDepth ? depth - k : kDepth, add || k);
+      t.b = b.row(k) + j, t.depth = depth - k < kDepth ? depth - k : kDepth;
+      for (int64_t row = 0; row < rows; row += kTileRows) {
+        const float* first = a.data + row * a.row_step + k * a.column_step;
+        t.height = rows - row, t.c = c.row(row) + j, t.start = add || k ? t.c : nullptr;
+        for (int i = 0; i < kTileRows; ++i) t.rows[i] = first + (i < t.height ? i * a.row_step : 0);
+        multiply_tile<Apart>(t);
+      }
     }
-    j += packs * kLanes;
   }
 }
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "../../operators.h"
-#include "../checks.h"
+#include "matrices.h"
 
 namespace ort_optim::cpu {
 
@@ -41,10 +41,16 @@ inline Index index_of(const Grid& first, const Grid& second) {
 // One run of a node, over x [images, channels, ...], w and y.
 class Convolution {
  public:
+  struct Options {
+    int64_t groups, workers;
+    bool in_bfloat;
+  };
+
   // `window` has the strides, the dilations, and the padding at the start of each axis.
-  Convolution(const Shape& x, const Shape& w, const Shape& y, const Tensor& window, int64_t groups,
-              Node& node)
-      : node_(node), queue_(node.queue()), groups_(groups) {
+  Convolution(const Shape& x, const Shape& w, const Shape& y, const Tensor& window,
+              const Options& options, Node& node)
+      : node_(node), queue_(node.queue()), options_(options), groups_(options.groups) {
+    const int64_t groups = groups_;
     if (x.rank < 3 || w.rank != x.rank || y.rank != x.rank || x.sizes[0] != y.sizes[0] ||
         !w.size() || x.sizes[1] != w.sizes[1] * groups || y.sizes[1] != w.sizes[0] ||
         w.sizes[0] % groups) {
@@ -149,6 +155,8 @@ class Convolution {
   }
 
  private:
+  static constexpr int64_t kMostRows = 768;  // Of one job.
+
   struct Axis {
     int64_t x, w, y, stride, dilation, pad;
     int64_t reach() const { return (w - 1) * dilation; }
@@ -225,17 +233,16 @@ class Convolution {
     return t;
   }
 
-  // In cycles, roughly: the sums of whole tiles, and the copies into and out of panels.
+  // In cycles, roughly: the sums of whole vectors, and the copies into and out of strips.
   static double cost(const Product& p) {
-    const int64_t panel = maths->layers.panel, tile = maths->layers.tile;
+    const int64_t strip = maths->layers.strip, lanes = maths->layers.lanes;
     const auto copy = [&](const int64_t* offsets) {
-      return p.j.size >= panel && offsets[panel - 1] - offsets[0] == panel - 1 ? 0.2 : 1.2;
+      return p.j.size >= strip && offsets[strip - 1] - offsets[0] == strip - 1 ? 0.2 : 1.2;
     };
-    const double rows = ceil_div(p.i.size, tile) * tile, panels = ceil_div(p.j.size, panel);
-    return rows * panels * p.k.size +
-           panels * panel *
-               (copy(p.j.first) * p.k.size * ceil_div(p.i.size, Product::kMostRows) +
-                copy(p.j.second) * rows);
+    const double rows = ceil_div(p.i.size, 6) * 6, columns = ceil_div(p.j.size, lanes) * lanes;
+    return rows * columns / (2 * lanes) * p.k.size +
+           columns * (copy(p.j.first) * p.k.size * ceil_div(p.i.size, kMostRows) +
+                      copy(p.j.second) * rows);
   }
 
   // For each group. With several `parts` of `k`, each has its own copy of the result.
@@ -244,28 +251,35 @@ class Convolution {
                           whole.j, whole.i, {whole.k.second, whole.k.first, whole.k.size}};
     // Callers put first the tensor that is better read in place, which the cost does not see.
     if (cost(swapped) < 0.93 * cost(whole)) whole = swapped, std::swap(group.a, group.b);
-    const int64_t panel = maths->layers.panel, tile = maths->layers.tile,
-                  panels = ceil_div(whole.j.size, panel);
-    const int64_t chunks = ceil_div(whole.i.size, Product::kMostRows);
-    const int64_t rows =
-        ceil_div(ceil_div(whole.i.size, std::max<int64_t>(chunks, 1)), tile) * tile;
+    // Rounding a row to bfloat16 is repaid by more columns. No sum depends on these sizes.
+    int64_t wide = options_.in_bfloat ? 128 : 64;
+    const int64_t most = std::min(kMostRows, Product::kMostSums / wide);
+    const int64_t bands = groups_ * parts * ceil_div(whole.i.size, most);
+    while (wide > maths->layers.strip &&
+           bands * ceil_div(whole.j.size, wide) < 4 * (options_.workers - 1)) {
+      wide /= 2;
+    }
+    const int64_t across = ceil_div(whole.j.size, wide), chunks = ceil_div(whole.i.size, most);
+    const int64_t rows = ceil_div(ceil_div(whole.i.size, std::max<int64_t>(chunks, 1)), 6) * 6;
     const auto slice = [](const Index& index, int64_t first, int64_t most) {
       return Index{index.first + first, index.second + first,
                    std::clamp<int64_t>(index.size - first, 0, most)};
     };
     const int64_t depth = ceil_div(whole.k.size, parts),
-                  grain = ceil_div(1 << 15, rows * depth + rows + 1);
-    in_pieces(
-        queue_, groups_ * parts * chunks * panels, grain, [&](int64_t, int64_t begin, int64_t end) {
-          for (int64_t job = begin; job < end; ++job) {
-            const int64_t chunk = job / panels % chunks, copy = job / panels / chunks,
-                          g = copy % groups_;
-            maths->layers.multiply({whole.a + g * group.a, whole.b + g * group.b,
-                                    whole.c + copy * group.c, slice(whole.i, chunk * rows, rows),
-                                    slice(whole.j, job % panels * panel, panel),
-                                    slice(whole.k, copy / groups_ * depth, depth)});
-          }
-        });
+                  grain = ceil_div(1 << 19, wide * (rows * depth + rows + 1));
+    const auto job = [&](int64_t number) {
+      const int64_t chunk = number / across % chunks, copy = number / across / chunks;
+      const int64_t g = copy % groups_;
+      maths->layers.multiply_listed(
+          {whole.a + g * group.a, whole.b + g * group.b, whole.c + copy * group.c,
+           slice(whole.i, chunk * rows, rows), slice(whole.j, number % across * wide, wide),
+           slice(whole.k, copy / groups_ * depth, depth), options_.in_bfloat},
+          product_scratch());
+    };
+    in_pieces(queue_, groups_ * parts * chunks * across, grain,
+              [&](int64_t, int64_t begin, int64_t end) {
+                while (begin < end) job(begin++);
+              });
   }
 
   // Calls `body(layout, plane, channel, scratch)`. One thread takes all of a channel, in order.
@@ -311,6 +325,7 @@ class Convolution {
 
   Node& node_;
   Queue queue_;
+  Options options_;
   int64_t groups_, images_, inputs_, outputs_;  // Channels are counted within a group.
   int64_t x_plane_ = 1, taps_ = 1, y_plane_ = 1;
   std::vector<Axis> axes_;
@@ -320,7 +335,9 @@ class Convolution {
 template <char kMade>
 class Convolve : public Operator {
  public:
-  explicit Convolve(const Attributes& attributes) : groups_(attributes.integer("group", 1, 1)) {}
+  explicit Convolve(const Attributes& attributes)
+      : options_{attributes.integer("group", 1, 1), attributes.integer("workers", usual_workers, 1),
+                 attributes.flag("bfloat16", false)} {}
 
   void compute(Node& node) const override {
     const Tensor window = node.input("window");
@@ -331,7 +348,7 @@ class Convolve : public Operator {
       shapes[i] = "xwy"[i] == kMade ? shape_in(tensor) : tensor.shape;
       if ("xwy"[i] != kMade) data[i] = tensor.as<float>();
     }
-    const Convolution convolution(shapes[0], shapes[1], shapes[2], window, groups_, node);
+    const Convolution convolution(shapes[0], shapes[1], shapes[2], window, options_, node);
     if (kMade == 'x') convolution.input_gradient(data[2], data[1], node.output<float>(shapes[0]));
     if (kMade == 'w') convolution.weights_gradient(data[0], data[2], node.output<float>(shapes[1]));
     if (kMade == 'y') convolution.forward(data[0], data[1], node.output<float>(shapes[2]));
@@ -346,7 +363,7 @@ class Convolve : public Operator {
     return shape;
   }
 
-  int64_t groups_;
+  Convolution::Options options_;
 };
 
 }  // namespace ort_optim::cpu

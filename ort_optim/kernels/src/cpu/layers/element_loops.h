@@ -158,6 +158,13 @@ ORT_OPTIM_INLINE void with_slope(F v, Use use) {
 template <Activation kKind>
 ORT_OPTIM_LOOP void activate_as(const Activating& given, int64_t begin, int64_t end) {
   const Activating a = given;
+  if constexpr (kKind == Activation::kRelu) {
+    // Its result serves as x too. Multiplying by a slope would make NaN of an infinite g.
+    return Thread().each(end - begin, [&](auto at) {
+      const auto x = at.load(a.x + begin), zero = decltype(x){};
+      at.store(a.result + begin, a.g ? (x > 0 ? at.load(a.g + begin) : zero) : x < 0 ? zero : x);
+    });
+  }
   Thread().each(end - begin, [&](auto at) {
     with_slope<kKind>(at.load(a.x + begin), [&](auto y, auto slope) {
       const auto own = a.g ? slope * at.load(a.g + begin) : y;
@@ -170,7 +177,8 @@ ORT_OPTIM_LOOP void activate_as(const Activating& given, int64_t begin, int64_t 
 void activate(const Activating& a, int64_t begin, int64_t end) {
   constexpr decltype(&activate) kLoops[] = {
       activate_as<Activation::kGelu>, activate_as<Activation::kTanhGelu>,
-      activate_as<Activation::kSilu>, activate_as<Activation::kSigmoid>};
+      activate_as<Activation::kSilu>, activate_as<Activation::kSigmoid>,
+      activate_as<Activation::kRelu>};
   kLoops[static_cast<int>(a.kind)](a, begin, end);
 }
 
@@ -201,12 +209,6 @@ ORT_OPTIM_LOOP float cross_entropy(int64_t width, const float* x, int64_t label,
   return logf(sum) - (x[label] - most);
 }
 
-ORT_OPTIM_LOOP void relu_gradient(int64_t size, const float* y, const float* g, float* result) {
-  Thread().each(size, [&](auto at) {
-    at.store(result, at.load(y) > 0 ? at.load(g) : decltype(at.load(g)){});
-  });
-}
-
 // Of one row. Attention makes NaN of a row in which everything is masked, and then zeroes it.
 ORT_OPTIM_LOOP void softmax_gradient(int64_t width, const float* y, const float* g, float* result) {
   const auto share = [&](auto at) { return at.load(y) >= 0 ? at.load(y) : decltype(at.load(y)){}; };
@@ -217,7 +219,7 @@ ORT_OPTIM_LOOP void softmax_gradient(int64_t width, const float* y, const float*
 template <class T, class At, int kWidth, int kPacks>
 ORT_OPTIM_INLINE int64_t sum_columns(const Bags& b, int64_t begin, int64_t end, float* sum,
                                      int64_t column) {
-  constexpr int64_t kAhead = 16;
+  constexpr int64_t kAhead = 32;
   for (; column + kPacks * kWidth <= b.width; column += kPacks * kWidth) {
     const T* table = static_cast<const T*>(b.table) + column;
     decltype(At().load(sum)) packs[kPacks] = {};

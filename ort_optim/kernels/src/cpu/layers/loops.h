@@ -14,10 +14,11 @@ struct Index {
 // c[i.second + j.second] = the sum over k of a[i.first + k.first] * b[j.first + k.second].
 // Vectors run along `j`.
 struct Product {
-  static constexpr int64_t kMostRows = 768;  // Of `i` in one call.
+  static constexpr int64_t kMostSums = 3 << 14;  // In one call, with `j` rounded up to strips.
   const float *a, *b;
   float* c;
   Index i, j, k;
+  bool in_bfloat = false;
 };
 
 // A matrix of which one step is 1, or 0 if it is broadcast.
@@ -35,6 +36,15 @@ struct Stored {
   const float* levels;          // If given, there is no zero, and a byte's high code comes first.
 };
 
+enum class Activation { kGelu, kTanhGelu, kSilu, kSigmoid, kRelu };
+
+// y = activation(x) * gated, or with `g` the gradients of the two. `gated` may be null.
+struct Activating {
+  Activation kind;
+  const float *x, *gated, *g;
+  float *result, *dgated;
+};
+
 // c = a * b + start. One of b's steps is 1, and they count from its element `b_first`.
 struct Matrices {
   Strided a;
@@ -43,7 +53,11 @@ struct Matrices {
   Strided start;  // Its data may be null.
   float* c;
   int64_t c_step, rows, columns, depth;
-  bool measured;  // Whether the product returns the sum of the squares of c.
+  bool in_bfloat;          // Whether a and b are rounded to bfloat16, if that is faster here.
+  bool measured;           // Whether the product returns the sum of the squares of c.
+  Activating then;         // If it has a result, it follows the product. Its rows lie as c's do.
+  float *a_sums, *b_sums;  // Any of these gets the sums over the depth. For a's, it is transposed.
+  const Product* listed;   // If given, it stands in for a and b.
 };
 
 // One head of queries: see `Attention` in model/layers/attention.py. The masks' data may be null.
@@ -68,15 +82,6 @@ struct Attention {
     const int64_t across = columns + 2 * kPadding, wide = depth + width + 2 * kPadding;
     return 3 * (across + kRows) * (wide + kRows) + across;
   }
-};
-
-enum class Activation { kGelu, kTanhGelu, kSilu, kSigmoid };
-
-// y = activation(x) * gated, or with `g` the gradients of the two. `gated` may be null.
-struct Activating {
-  Activation kind;
-  const float *x, *gated, *g;
-  float *result, *dgated;
 };
 
 // One channel of a depthwise convolution. Both planes are laid out in scratch so that
@@ -113,8 +118,6 @@ struct Bags {
 };
 
 struct Layers {
-  int64_t panel, tile;  // The sizes along `j` and `i` that `multiply` works in.
-  void (*multiply)(const Product& product);  // With at most a panel and `kMostRows`.
   void (*depthwise)(const Depthwise&, const float* x, const float* w, float* y, float* scratch);
   void (*depthwise_input)(const Depthwise&, const float* g, const float* w, float* dx,
                           float* scratch);
@@ -122,8 +125,11 @@ struct Layers {
   void (*depthwise_weights)(const Depthwise&, const float* x, const float* g, float* dw,
                             float* scratch);
 
-  int64_t strip, most_columns, matrix_scratch;  // Columns go by strips; the scratch is in floats.
+  int64_t lanes, strip, most_columns;  // Columns go by vectors, which make up strips.
+  int64_t matrix_scratch;              // In floats.
+  bool (*has_bfloat)();
   float (*multiply_matrices)(const Matrices&, float* scratch);
+  void (*multiply_listed)(const Product&, float* scratch);
   void (*attend)(const Attention&, float* scratch);
 
   void (*batch_norm)(const Channel&, const float* x, float* y, float* mean, float* variance);
@@ -137,7 +143,6 @@ struct Layers {
   void (*activate)(const Activating&, int64_t begin, int64_t end);
   void (*rotate)(int64_t half, bool back, const float* x, const float* cos, const float* sin,
                  float* y);
-  void (*relu_gradient)(int64_t size, const float* y, const float* g, float* result);
   void (*softmax_gradient)(int64_t width, const float* y, const float* g, float* result);
   // The loss of one row. It writes `g` times its gradient to any `dx`.
   float (*cross_entropy)(int64_t width, const float* x, int64_t label, float g, float* dx);

@@ -6,18 +6,31 @@
 
 #include "../../operators.h"
 #include "../checks.h"
+#include "activations.h"
 
 namespace ort_optim::cpu {
+
+// The calling thread's own.
+inline float* product_scratch() {
+  thread_local std::vector<float> scratch(maths->layers.matrix_scratch + 64);
+  return Workspace(scratch.data()).take<float>(0);
+}
 
 // a * b + bias, where each of the two is a matrix with its last axis for columns, or its transpose.
 // The result keeps the other axes of an `a` that is not transposed, and the bias may have its
 // shape. See model/layers/products.py for the forms that b may be stored in.
+//
+// Its outputs are the result, and then those that `apart_`, `summed_` and `measured_` ask for.
 class MatrixProduct : public Operator {
  public:
   explicit MatrixProduct(const Attributes& attributes)
       : turn_a_(attributes.flag("transA", false)),
         turn_b_(attributes.flag("transB", false)),
         measured_(attributes.flag("measured", false)),
+        in_bfloat_(attributes.flag("bfloat16", false)),
+        back_(attributes.flag("back", false)),
+        apart_(attributes.flag("apart", false)),
+        summed_(attributes.choice("summed", {"", "a", "b"}, "")),
         workers_(attributes.integer("workers", usual_workers, 1)),
         absent_(attributes.integer("absent", 0)),
         bits_(attributes.integer("bits", 0)),
@@ -28,6 +41,10 @@ class MatrixProduct : public Operator {
         std::max({rows_, columns_, block_}) > 1 << 28) {
       throw std::invalid_argument("bits and block must be powers of two, and sizes below 2^28");
     }
+    if (back_ || apart_ || !attributes.text("activation", "").empty()) {
+      activation_ = activation_of(attributes);
+    }
+    if (summed_ == kOfA && !turn_a_) throw std::invalid_argument("only a transposed a is summed");
   }
 
   void compute(Node& node) const override {
@@ -47,37 +64,46 @@ class MatrixProduct : public Operator {
         bias ? bias->shaped(whole ? shape : Shape::of({columns})).as<float>() : nullptr;
     const float* values = a.as<float>();
     float* c = node.output<float>(shape);
+    // The gradient of an activation takes the product as `g`, and what the activation kept.
+    Activating then{activation_.value_or(Activation{}), c, nullptr, nullptr, c, nullptr};
+    if (back_) then.x = node.input("x").shaped(shape).as<float>();
+    if (apart_) then.result = node.output<float>(shape);
+    const int64_t sum_count = summed_ == kOfA ? rows : columns;
+    float* sums = summed_ ? node.output<float>(Shape::of({sum_count})) : nullptr;
     float* total = measured_ ? node.output<float>(Shape::of({})) : nullptr;
     if (total) *total = 0;
+    if (sums && (!rows || !columns) && sum_count) a.refuse("has nothing to sum along");
     if (!rows || !columns) return;
 
     const auto [height, width] = block_size(rows, columns, depth);
     const int64_t across = ceil_div(columns, width);
     std::vector<float> squares(across * ceil_div(rows, height));
-    in_pieces(node.queue(), squares.size(), 1,
-              [&, height = height, width = width](int64_t job, int64_t, int64_t) {
-                thread_local std::vector<float> scratch(maths->layers.matrix_scratch + 64);
-                const int64_t row = job / across * height, column = job % across * width;
-                const int64_t step = whole ? columns : 0;
-                const Matrices part{{values + row * left.row_step, left.row_step, left.column_step},
-                                    stored,
-                                    column * right.column_step,
-                                    right.row_step,
-                                    right.column_step,
-                                    {start ? start + row * step + column : nullptr, step, 1},
-                                    c + row * columns + column,
-                                    columns,
-                                    std::min(height, rows - row),
-                                    std::min(width, columns - column),
-                                    depth,
-                                    measured_};
-                squares[job] =
-                    maths->layers.multiply_matrices(part, Workspace(scratch.data()).take<float>(0));
-              });
+    const auto run = [&, height = height, width = width](int64_t job, int64_t, int64_t) {
+      const int64_t row = job / across * height, column = job % across * width;
+      const int64_t step = whole ? columns : 0, corner = row * columns + column;
+      Matrices m{};
+      m.a = {values + row * left.row_step, left.row_step, left.column_step};
+      m.b = stored, m.b_first = column * right.column_step;
+      m.b_row_step = right.row_step, m.b_column_step = right.column_step;
+      m.start = {start ? start + row * step + column : nullptr, step, 1};
+      m.c = c + corner, m.c_step = columns, m.depth = depth;
+      m.rows = std::min(height, rows - row), m.columns = std::min(width, columns - column);
+      m.in_bfloat = in_bfloat_, m.measured = measured_;
+      if (activation_) {
+        m.then = {then.kind, then.x + corner, nullptr, back_ ? m.c : nullptr, then.result + corner,
+                  nullptr};
+      }
+      if (summed_ == kOfA && !column) m.a_sums = sums + row;
+      if (summed_ == kOfB && !row) m.b_sums = sums + column;
+      squares[job] = maths->layers.multiply_matrices(m, product_scratch());
+    };
+    in_pieces(node.queue(), squares.size(), 1, run);
     if (total) *total = std::accumulate(squares.begin(), squares.end(), 0.0f);
   }
 
  private:
+  enum { kOfA = 1, kOfB };
+
   struct Layout {
     int64_t rows, columns, row_step, column_step;
 
@@ -136,7 +162,12 @@ class MatrixProduct : public Operator {
   }
 
   bool turn_a_, turn_b_;
-  bool measured_;    // A second output has the sum of the squares of the first, in no fixed order.
+  bool measured_;  // An output has the sum of the squares of the first, in no fixed order.
+  bool in_bfloat_;
+  std::optional<Activation> activation_;
+  bool back_;        // The result is multiplied by the activation's slope at the last input.
+  bool apart_;       // The activation is a second output, and leaves the result as it is.
+  int summed_;       // An output has that operand's sums over the depth: the gradient of a bias.
   int64_t workers_;  // How many threads the session has.
   int64_t absent_, bits_, block_, rows_, columns_;
 };
