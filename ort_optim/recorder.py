@@ -234,6 +234,12 @@ def size_of(shape: Tensor) -> Tensor:
     return shape.op("Concat", [1], axis=0).op("ReduceProd", keepdims=0)  # The 1 is for a scalar.
 
 
+def count_of(size: Tensor) -> Tensor:
+    """A size as a float32 scalar. A GPU gets it as the argument of a kernel, and needs no copy."""
+    count = size.cast(np.float32)
+    return count.op("Range", count * 2 + 1, count * 2 + 2).op("Reshape", [])
+
+
 def exactly(tensor: Tensor, shape: Tensor) -> Tensor:
     """`tensor`, or a failed run if it has another shape, which later operators might broadcast."""
     return tensor.op("Reshape", tensor.op("Shape").equals(shape).where(shape, -2), allowzero=1)

@@ -216,6 +216,9 @@ class Output:
         ctypes.memmove(self.pointer, values.ctypes.data, values.nbytes)
         weakref.finalize(self, driver.cuMemFree_v2, self.pointer)
 
+    def device_name(self):
+        return "cuda"
+
     def data_ptr(self):
         return self.pointer
 

@@ -69,6 +69,7 @@ class Tape(Body):
         self.weights: Container[str] = ()
         self.tables: Container[str] = ()  # Those that are floats.
         self.trained: Sequence[str] = ()  # Those whose gradients will be asked for.
+        self.on_gpu = False
         self.in_blocks = False  # Whether a loss may go through its tokens a block at a time.
         self._memos: dict[int, tuple[object, dict[tuple[Any, ...], Tensor]]] = {}
         self.follow()

@@ -17,7 +17,7 @@ OLDEST = (1, 19, 2)
 _OLDEST_WITH_BFLOAT16 = (1, 20, 0)
 _BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
 
-Provider = tuple[str, dict[str, str]]
+Provider = tuple[Any, dict[str, str]]  # A name, or ORT's description of a plugin's device.
 
 
 def onnxruntime() -> Any:
@@ -77,22 +77,36 @@ def open_session(
         options.register_custom_ops_library(str(library))
     if profile is not None:
         options.enable_profiling, options.profile_file_prefix = True, profile
+    if isinstance(name := provider[0], str):
+        providers = [provider]
+    else:
+        options.add_provider_for_devices([name], provider[1])
+        name, providers = name.ep_name, None
+    if name != "CPUExecutionProvider":
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     session = module.InferenceSession(
         model.SerializeToString(),
         options,
-        providers=[provider],
+        providers=providers,
         enable_fallback=0,
         # It moves a Pad's zeros into a pool's own padding, which a pool may leave out.
         disabled_optimizers={"Pad_Fusion"},
     )
     forks.never_free_in_a_child(session)
     session.disable_fallback()
-    if provider[0] not in session.get_providers():
+    if name not in session.get_providers():
         raise RuntimeError(
-            f"ONNX Runtime could not start its {provider[0]}; its log above names the library "
+            f"ONNX Runtime could not start its {name}; its log above names the library "
             "that is missing. `pip install 'onnxruntime-gpu[cuda,cudnn]'` brings CUDA and cuDNN"
         )
     return session
+
+
+def nodes_on_the_cpu(session: Any) -> dict[str, str]:
+    """The operator of each, by its name, in a GPU's session. An older ORT does not tell."""
+    parts: list[Any] = getattr(session, "get_provider_graph_assignment_info", list)()
+    on_cpu = (part for part in parts if part.ep_name == "CPUExecutionProvider")
+    return {node.name: node.op_type for part in on_cpu for node in part.get_nodes()}
 
 
 def output_types(model: onnx.ModelProto) -> dict[str, onnx.TypeProto]:
@@ -129,9 +143,10 @@ def array_of(value: Any) -> np.ndarray:
 
 
 def location_of(value: Any) -> tuple[int, tuple[int, ...], np.dtype]:
-    """The address, the shape and the type of an `OrtValue`, on any device."""
+    """The address, the shape and the type of an `OrtValue`, on any device. WebGPU has none."""
     dtype = onnx.helper.tensor_dtype_to_np_dtype(value.element_type())
-    return value.data_ptr(), tuple(value.shape()), dtype
+    pointer = 0 if value.device_name() == "webgpu" else value.data_ptr()
+    return pointer, tuple(value.shape()), dtype
 
 
 def is_failed_run(error: BaseException) -> bool:

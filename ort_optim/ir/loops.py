@@ -91,3 +91,9 @@ def after(x: Tensor, *earlier: Tensor) -> Tensor:
 def viewed_after(x: Tensor, earlier: Tensor) -> Tensor:
     """The same for a weight of any type, which is not copied. A GPU would have to wait for it."""
     return x.op("Reshape", after(x.op("Shape"), earlier))
+
+
+def copied_after(x: Tensor, earlier: Tensor) -> Tensor:
+    """The same without a wait."""
+    first = after(x.recorder.constant(0, np.int32), earlier)
+    return x.op("Reshape", [1, -1]).op("Gather", first).op("Reshape", x.op("Shape"))

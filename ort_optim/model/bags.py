@@ -14,6 +14,7 @@ from ort_optim.model.body import Bag, Body, Check, View
 from ort_optim.model.lookups import peeled
 from ort_optim.recorder import Tensor, count_up_to
 
+UP_TO_THE_LAST_BAG = "ids up to the last offset"  # In the name of the node that cuts them.
 _MODES = {"ReduceMax": "max", "ReduceMean": "mean", "ReduceSum": "sum"}
 _LAYOUT = ("Identity", "Cast", "Unsqueeze", "Squeeze", "Reshape", "Expand")
 
@@ -142,7 +143,8 @@ def _pooled(body: Body, found: _Found, tables: Collection[str]) -> Tensor:
     stored = body.tensor(table)
     offsets = body.tensor(found.offsets).cast(np.int64).op("Reshape", [-1])
     last = offsets.op("Slice", [-1], [2**62])
-    indices = body.tensor(found.indices).cast(np.int64).op("Reshape", [-1]).op("Slice", [0], last)
+    indices = body.tensor(found.indices).cast(np.int64).op("Reshape", [-1])
+    indices = indices.op("Slice", [0], last, name=body.recorder.claim(UP_TO_THE_LAST_BAG))
     n, bags = indices.op("Shape"), offsets.op("Shape") - 1
     bag, bad = bag_of_each_index(offsets, n, bags)
     bag = bag.op("Min", bags - 1)

@@ -83,19 +83,25 @@ def check_bounds(body: Body, data: Collection[str]) -> None:
     """Refuse an index that is out of range, as ORT does on a CPU. A GPU would read zeros."""
 
     def check(node: View) -> tuple[Tensor, str]:
-        indices, dims = node.input(1).cast(np.int64), node.known_dims()
-        first = next((node.attributes[name] for name in _AXES if name in node.attributes), 0)
-        count = (node.known_dims(1) or ("",))[-1] if node.proto.op_type == "GatherND" else 1
-        sizes = dims[first:][:count] if dims and isinstance(count, int) else [""]
-        if all(isinstance(size, int) for size in sizes):  # So that a table stays a table.
-            size = node.recorder.constant(np.squeeze(sizes), np.int64)
-        else:
-            end = [1] if count == 1 else indices.op("Shape", start=-1)
-            size = node.x.op("Shape", start=first).op("Slice", [0], end)
         message = f"an id is out of range for {node.proto.input[0]!r}"
-        return (indices < -size) | ~(indices < size), message
+        return out_of_range(node, node.input(1).cast(np.int64)), message
 
     _check_lookups(body, data, check)
+
+
+def out_of_range(node: View, indices: Tensor) -> Tensor:
+    """Which of those indices a lookup cannot take."""
+    dims = node.known_dims()
+    first = next((node.attributes[name] for name in _AXES if name in node.attributes), 0)
+    count = (node.known_dims(1) or ("",))[-1] if node.proto.op_type == "GatherND" else 1
+    sizes = dims[first:][:count] if dims and isinstance(count, int) else [""]
+    if all(isinstance(size, int) for size in sizes):  # So that a table stays a table.
+        size = node.recorder.constant(np.squeeze(sizes), np.int64)
+    elif count == 1:
+        size = node.x.op("Shape").op("Gather", np.int64(first))
+    else:
+        size = node.x.op("Shape", start=first).op("Slice", [0], indices.op("Shape", start=-1))
+    return (indices < -size) | ~(indices < size)
 
 
 def _check_lookups(

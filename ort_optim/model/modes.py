@@ -14,7 +14,7 @@ from ort_optim.ir import edges, nodes
 from ort_optim.model import layers, notes
 from ort_optim.model.body import Body, Check, View
 from ort_optim.names import listed
-from ort_optim.recorder import Recorder, Tensor, size_of
+from ort_optim.recorder import Recorder, Tensor, count_of, size_of
 
 # A constant that is false. A `Where` on it is a switch, between training's value and evaluation's.
 TRAINING = "ort_optim.training"
@@ -178,7 +178,7 @@ def use_batch_statistics(
         taken_in.add(activation)
 
         if unbiased:
-            count = (size_of(x.op("Shape")) // size_of(mean.op("Shape"))).cast(np.float32)
+            count = count_of(size_of(x.op("Shape")) // size_of(mean.op("Shape")))
             variance = variance * (count / (count - 1))
             message = f"{nodes.describe(node.proto)} needs more than one value a channel to train"
             body.checks.append(Check((count < 2).name, mean.name, ValueError, message))

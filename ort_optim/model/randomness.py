@@ -19,6 +19,7 @@ RANDOM = (
     *("Bernoulli", "Multinomial"),
 )
 
+DRAWS = "counter of draws"  # In the name of the node from which a hash of 32 bits starts.
 _COLUMNS, _TERMS, _BITS = 256, 8, 10
 
 
@@ -34,7 +35,8 @@ class Draws:
     def _words(self, count: Tensor) -> Tensor:
         """`count` fresh 32-bit numbers, of which the high bits are the best."""
         key = mix(count.recorder.tensor(self.key, np.int64) + next(self._streams))
-        return mix(mix(key + count_up_to(count)) + key)
+        counter = key.op("Add", count_up_to(count), name=count.recorder.claim(DRAWS))
+        return mix(mix(counter) + key)
 
     def uniform(self, shape: Tensor) -> Tensor:
         """Strictly between 0 and 1."""

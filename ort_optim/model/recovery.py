@@ -57,7 +57,7 @@ class Training:
         pooled: The ids and any weights of each `nn.EmbeddingBag`, by its result.
         outside: The tables that have been cut out, in which row -1 gets no gradient either.
         evaluates: Whether it computes what the evaluation graph does.
-        in_blocks: Whether loops may save memory. They would make a GPU wait.
+        on_gpu: Whether it is for a GPU, which has no time for the loops that save memory.
         recompute: Whether the backward pass computes most values again, and does not keep them.
         precision: That of the products.
     """
@@ -69,7 +69,7 @@ class Training:
     bags: Mapping[str, Bag]
     pooled: Mapping[str, Sequence[str]]
     evaluates: bool
-    in_blocks: bool
+    on_gpu: bool
     recompute: bool
     precision: str
     outside: frozenset[str] = frozenset()
@@ -185,15 +185,16 @@ def recover(
     seed: int = 0,
     lazily: bool = False,
     infer: Infer | None = None,
-    on_gpu: bool = False,
+    device: str = "cpu",
     whole_sequences: bool = False,
 ) -> Forward:
     """`differentiable` holds the operators that need no definition.
 
     With `loadable`, whatever a checkpoint may hold is among the weights, however small.
     Adapters start from `seed`. Loaded `lazily`, large weights are read-only maps of their files.
-    `infer` tells the types that neither ONNX nor the file does. A model `on_gpu` checks its own
-    indices. For `whole_sequences`, a merged decoder keeps only its branch without a cache.
+    `infer` tells the types that neither ONNX nor the file does. For the `device` "cuda", a model
+    checks its own indices. For `whole_sequences`, a merged decoder keeps only its branch without a
+    cache.
     """
     skeleton, arrays = storage.load(source, lazily)
     roles, graph = decide(skeleton, arrays, model_options, seed), skeleton.graph
@@ -230,7 +231,7 @@ def recover(
     body.recorder.nodes = body.pruned(outputs)
     if model_options.negative_ids == "raise":
         lookups.check_ids(body, weights, data_names, notes.indexings(graph))
-    if on_gpu:
+    if device == "cuda":
         lookups.check_bounds(body, data_names)
     served = body.pruned(outputs, modes.for_evaluation(body.recorder.nodes))
     evaluation = _model(skeleton, body, served, inputs)
@@ -259,7 +260,7 @@ def recover(
     training = Training(
         trained.graph, key, statistics, body.padding, body.bags, body.pooled,
         evaluates=not (draws or modes.has_switches(graph) or modes.normalizations(served)),
-        in_blocks=not on_gpu, recompute=model_options.recompute,
+        on_gpu=device != "cpu", recompute=model_options.recompute,
         precision=model_options.precision,
     )  # fmt: skip
 

@@ -41,6 +41,30 @@ class Window:
         excess = excess.op("Max", 0)
         return excess // 2 if self.auto_pad == "SAME_UPPER" else excess - excess // 2
 
+    def start(self, excess: Tensor) -> Tensor:
+        """The padding at the start of each axis, where the windows cover `excess` beyond it."""
+        if self.auto_pad.startswith("SAME"):
+            return self.automatic_start(excess)
+        return excess.recorder.constant(self.pads[: self.rank])
+
+    def unfolded(self, x: Tensor, axis: int) -> Tensor:
+        """What each tap sees of `x`, which the windows just cover, along an `axis` of size 1."""
+        for own in range(-1, -1 - self.rank, -1):
+            size, stride, dilation = (
+                int(a[own]) for a in (self.kernel, self.strides, self.dilations)
+            )
+            ends = [(tap * dilation, (tap + 1 - size) * dilation or 2**62) for tap in range(size)]
+            if size * stride > 1:
+                parts = [x.op("Slice", [start], [end], [own], [stride]) for start, end in ends]
+                x = x.recorder.op("Concat", *parts, axis=axis) if size > 1 else parts[0]
+        return x
+
     @property
     def steps(self) -> dict[str, list[int]]:
         return {"strides": self.strides.tolist(), "dilations": self.dilations.tolist()}
+
+
+def placed(x: Tensor, start: Tensor, size: Tensor) -> Tensor:
+    """`x` at `start`, which may be negative, among zeros of that spatial size."""
+    end = size - start - x.op("Shape", start=2)
+    return x.op("Pad", x.recorder.op("Concat", [0, 0], start, [0, 0], end, axis=0))

@@ -1,4 +1,4 @@
-"""A session with its inputs and outputs bound to buffers. CPU and CUDA share this path."""
+"""A session with its inputs and outputs bound to buffers. All devices share this path."""
 
 from __future__ import annotations
 
@@ -15,6 +15,7 @@ import numpy as np
 from ort_optim.devices import ort
 from ort_optim.devices.base import Device
 from ort_optim.devices.buffers import Buffer
+from ort_optim.devices.webgpu import MirroredArray
 from ort_optim.names import listed
 from ort_optim.recorder import element_type
 
@@ -43,7 +44,7 @@ def _read_on_host(session: Any, device: Device, captured: bool) -> Collection[st
 
     It does so when they are bound, and not when it runs. An older ORT does not say which they are.
     """
-    if device.kind == "cpu":
+    if device.kind != "cuda":
         return ()
     names = [value.name for value in session.get_inputs()]
     if not hasattr(session, "get_input_memory_infos"):
@@ -193,3 +194,47 @@ class Binding:
                     return results
             finally:
                 self.release()
+
+
+class _MirroredBinding(Binding):
+    """For WebGPU, whose memory has no addresses. Each run binds the side that its nodes use."""
+
+    def __init__(self, session: Any, *others: Any) -> None:
+        super().__init__(session, *others)
+        self._inputs, self._outputs = dict[str, Buffer](), dict[str, Buffer]()
+        values = (*session.get_inputs(), *session.get_outputs())
+        places = (*session.get_input_memory_infos(), *session.get_output_memory_infos())
+        pairs = zip(values, places, strict=True)
+        self._on_device = {own.name for own, place in pairs if place and "WebGPU" in place.name}
+
+    def bind_input(self, name: str, buffer: Buffer) -> None:
+        self._inputs[name] = buffer
+
+    def bind_output(self, name: str, buffer: Buffer) -> None:
+        self._outputs[name] = buffer
+
+    def _place(
+        self, name: str, feed: _Feed, value: np.ndarray | Buffer, copy: bool = False
+    ) -> None:
+        feed.pointer = 0  # Another array may have come to the same address.
+        super()._place(name, feed, value, copy)
+
+    def _value(self, name: str, buffer: Any, writing: bool) -> Any:
+        if not isinstance(buffer, MirroredArray):
+            return ort.value_of(buffer.array)
+        if name in self._on_device:
+            return buffer.on_device(writing)
+        return ort.value_of(buffer.on_host(writing).array)
+
+    def run(self) -> None:
+        for name, buffer in self._inputs.items():
+            self._binding.bind_ortvalue_input(name, self._value(name, buffer, False))
+        values = {name: self._value(name, buffer, True) for name, buffer in self._outputs.items()}
+        for name, value in values.items():
+            self._binding.bind_ortvalue_output(name, value)
+        super().run()
+
+
+def binding_of(session: Any, device: Device, *options: Any) -> Binding:
+    """`options` are those of `Binding`."""
+    return (_MirroredBinding if device.kind == "webgpu" else Binding)(session, device, *options)

@@ -31,7 +31,7 @@ class Optimizer(Controls):
     `params` maps names to float32, float16 or bfloat16 arrays. `rules` is one rule, or a mapping
     from name patterns to rules where the first match wins.
 
-    device: `"cpu"`, `"cuda"` or `"cuda:N"`. On a GPU, NumPy parameters are uploaded once.
+    device: `"cpu"`, `"cuda"`, `"cuda:N"` or `"webgpu"`. A GPU gets a copy of NumPy parameters.
     kernels: `"fused"`, `"portable"`, or `"auto"`, which warns if it must take the latter.
     threads: how many work on a step; by default, one a core.
     nonfinite: what a NaN or infinite gradient or rate does: `"raise"`, `"skip"` or `"allow"`.

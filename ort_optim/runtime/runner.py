@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 from ort_optim.devices.base import Device
 from ort_optim.program.graphs import KeyedGraph
-from ort_optim.runtime.binding import Binding
+from ort_optim.runtime.binding import binding_of
 from ort_optim.runtime.gradients import Array
 from ort_optim.runtime.sessions import Sessions
 
@@ -24,7 +24,7 @@ class Runner:
         self, session: Any, device: Device, graph: KeyedGraph, on_device: tuple[str, ...] = ()
     ) -> None:
         self.binding, self.inputs, self.faults = (
-            Binding(session, device),
+            binding_of(session, device),
             graph.inputs,
             graph.faults,
         )

@@ -11,6 +11,7 @@ from ort_optim.devices.base import Device
 from ort_optim.devices.cpu import Cpu
 from ort_optim.devices.cuda import Cuda
 from ort_optim.devices.ort import onnxruntime
+from ort_optim.devices.webgpu import WebGpu
 from ort_optim.graph.groups import Group
 from ort_optim.notices import warn
 from ort_optim.rules.operators import operator_name
@@ -21,16 +22,20 @@ def open_device(name: object) -> Device:
     """`name` may also be a `torch.device`."""
     if isinstance(name, Device):
         return name
-    match = re.fullmatch(r"cpu|cuda(?::(\d+))?", str(name))
+    match = re.fullmatch(r"cpu|webgpu|cuda(?::(\d+))?", str(name))
     if match is None:
-        raise ValueError(f"device must be 'cpu', 'cuda' or 'cuda:N', got {name!r}")
+        raise ValueError(f"device must be 'cpu', 'cuda', 'cuda:N' or 'webgpu', got {name!r}")
     onnxruntime()
+    if match[0] == "webgpu":
+        return WebGpu()
     return Cpu() if match[0] == "cpu" else Cuda(int(match[1] or 0))
 
 
 def choose_library(wanted: str, device: Device, groups: Sequence[Group]) -> kernels.Library | None:
     arguments.choice("kernels", wanted, ("auto", "fused", "portable"))
-    if wanted == "portable":
+    if device.kind == "webgpu" and wanted == "fused":
+        raise ValueError("WebGPU has no fused kernels; use kernels='auto' or 'portable'")
+    if wanted == "portable" or device.kind == "webgpu":
         return None
     library = kernels.load(device.kind) if wanted == "fused" else _automatic(str(device))
     if library is None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import random
 from collections import OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import onnx
@@ -18,6 +18,9 @@ from ort_optim.devices.cpu import core_count
 from ort_optim.graph.contract import DOMAIN
 from ort_optim.ir import edges
 from ort_optim.kernels import Library
+from ort_optim.names import listed
+from ort_optim.notices import FirstOnly
+from ort_optim.program import gpus
 
 T = TypeVar("T")
 
@@ -58,6 +61,7 @@ class Sessions:
         self._pooled: OrderedDict[Hashable, Any] = OrderedDict()
         self._others: dict[Hashable, tuple[Any, int]] = {}
         self._chance = random.Random(0)
+        self._warn = FirstOnly()
         forks.watch(self)
 
     def get(self, key: Hashable) -> Any:
@@ -75,16 +79,22 @@ class Sessions:
         make: Callable[[Any], T],
         *,
         pool: bool,
-        capture: bool = False,
+        capture: Mapping[str, Sequence[int]] | None = None,
     ) -> T:
         """Keep `make(session)` under `key`.
 
         Without a `pool`, standard operators run on the calling thread, and the fused ones on
         threads that all sessions share; `model` is changed to tell them so, and how many.
+        A session that is to `capture` its runs gets the shapes of its inputs, by name.
         """
         self.forget(key)
         pool = pool and self.threads != 1
-        if self.device.kind == "cpu" and self.library:
+        fitted = gpus.Fitted(model)
+        if self.device.kind == "cuda":
+            fitted = gpus.for_cuda(model, capture)
+        elif self.device.kind == "webgpu":
+            fitted = gpus.for_webgpu(model, in_place=True)
+        elif self.library:
             count = self.threads or core_count()
             keys = ["workers"] if pool else ["workers", "threads"]
             told = [helper.make_attribute(key, count) for key in keys]
@@ -93,7 +103,14 @@ class Sessions:
                     node.attribute.extend(told)
         cost = _SHARE + len(model.graph.input)
         self._make_room(pool, cost)
-        made = make(self._session(model, pool, capture))
+        session = self._session(fitted, pool, capture is not None)
+        on_cpu = ort.nodes_on_the_cpu(session) if fitted.on_data else {}
+        if stray := sorted({kind for name, kind in on_cpu.items() if name in fitted.on_data}):
+            self._warn(
+                f"{self.device} cannot run this model's {listed(stray)}, so each step copies "
+                "tensors to the host and back"
+            )
+        made = make(session)
         if pool:
             self._pooled[key] = made
         else:
@@ -122,13 +139,16 @@ class Sessions:
             # Dropping the oldest would drop every session of a cycle just before its turn.
             del others[self._chance.choice(list(others))]
 
-    def _session(self, model: onnx.ModelProto, pool: bool, capture: bool) -> Any:
+    def _session(self, fitted: gpus.Fitted, pool: bool, capture: bool) -> Any:
         path = None if self.library is None else self.library.path
+        provider, options = self.device.provider(capture)
+        if fitted.on_host:
+            options["forceCpuNodeNames"] = "\n".join(fitted.on_host)
         try:
             with self.device.active():
                 return ort.open_session(
-                    model,
-                    self.device.provider(capture),
+                    fitted.model,
+                    (provider, options),
                     path,
                     self.threads if pool else 1,
                     self._trace,

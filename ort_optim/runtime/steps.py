@@ -13,7 +13,7 @@ from ort_optim.graph.contract import STATUS_BASE, Cause
 from ort_optim.kernels.loans import Lender
 from ort_optim.program.graphs import KeyedGraph
 from ort_optim.runtime import faults
-from ort_optim.runtime.binding import Binding
+from ort_optim.runtime.binding import Binding, binding_of
 from ort_optim.runtime.gradients import FLOAT32, INT64, Array, IndexedGradient
 from ort_optim.runtime.sessions import Sessions
 from ort_optim.runtime.store import Store, Table
@@ -61,7 +61,7 @@ class StepRunner:
     def bind(self) -> None:
         """Bind the store's tensors where they now lie."""
         store, extents = self._store, self._store.tensors.extents
-        binding = Binding(self._session, store.device, extents.overlap, self._capture)
+        binding = binding_of(self._session, store.device, extents.overlap, self._capture)
         held = store.scalars.buffers | self.readings
         for name in (*store.shapes, *store.untrained.tensors):
             if name not in self.elastic:
@@ -184,14 +184,24 @@ def current_step(store: Store, sessions: Sessions, key: Hashable) -> StepRunner 
 
 
 def open_step(
-    store: Store, sessions: Sessions, key: Hashable, graph: KeyedGraph, *, pool: bool
+    store: Store,
+    sessions: Sessions,
+    key: Hashable,
+    graph: KeyedGraph,
+    given: Mapping[str, Array],
+    *,
+    pool: bool,
 ) -> StepRunner:
-    """For a graph with the store's present options. It is kept in `sessions`, under `key`."""
+    """For a graph with the store's present options. It is kept in `sessions`, under `key`.
+
+    A captured one keeps to the shapes of the values that are `given`, by key.
+    """
     options, capture = store.options, sessions.capture
+    shapes = {name: given[own].shape for name, own in graph.inputs.items() if own in given}
     return sessions.open(
         key,
         graph.model,
         lambda session: StepRunner(store, options, session, graph, capture),
         pool=pool and not capture,
-        capture=capture,
+        capture=shapes if capture else None,
     )

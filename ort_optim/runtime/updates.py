@@ -134,9 +134,9 @@ def _open(
     params |= {n: with_any_rows(n, params[n]) for n in store.tensors.elastic if n in dense}
     _require_capturable(sessions, indexed)
     model = optimizer_step(params, store.groups, store.options, sessions.fused, sessions.stack)
-    return open_step(
-        store, sessions, key, keyed_step(model), pool=_needs_pool(store, sessions, params)
-    )
+    given = {f"gradient/{r}/{n}": a for n, g in indexed.items() for r, a in g.arrays.items()}
+    pool = _needs_pool(store, sessions, params)
+    return open_step(store, sessions, key, keyed_step(model), given, pool=pool)
 
 
 def stamp_pending(store: Store, sums: Mapping[str, Array]) -> None:
@@ -175,7 +175,7 @@ def apply_runner(
         dense = {n: p for n, p in params.items() if n not in sparse}
         pool = sum(math.prod(store.shapes[name]) for name in dense) >= _WORTH_THREADS
         runner = open_step(
-            store, sessions, key, graph, pool=pool or _needs_pool(store, sessions, params)
+            store, sessions, key, graph, sums, pool=pool or _needs_pool(store, sessions, params)
         )
     runner.place(tables)
     runner.feed({**sums, **{f"report/{i}": report for i, report in enumerate(reports)}})

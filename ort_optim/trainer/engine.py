@@ -96,11 +96,12 @@ class Engine:
         store, sessions, key = self.store, self.sessions, plan.key
         if sessions.capture:
             key = key, *(array.shape for array in feeds.values())
+        data = {data_key(name): array for name, array in feeds.items()}
         runner = current_step(store, sessions, key) or open_step(
-            store, sessions, key, self.program(plan).step(), pool=True
+            store, sessions, key, self.program(plan).step(), data, pool=True
         )
         runner.place(tables)
-        runner.feed({data_key(name): array for name, array in feeds.items()})
+        runner.feed(data)
         loss, each = runner.run({})[1], runner.readings.get("losses")
         self.note_losses(plan, loss if each is None else each.read())
         return loss

@@ -73,7 +73,7 @@ class Trainer(Controls):
     host_tables: tables that stay on the host, while the rest runs on a GPU.
     output: the prediction, if the model has several outputs.
     class_axis: where the classes are, for cross entropy; by default, where the last layer has them.
-    device: `"cpu"`, `"cuda"` or `"cuda:N"`.
+    device: `"cpu"`, `"cuda"`, `"cuda:N"` or `"webgpu"`.
     kernels: `"fused"`, `"portable"`, or `"auto"`, which warns if it must take the latter.
     threads: how many work on a step; by default, one a core.
     nonfinite: what a NaN or infinite loss, gradient or rate does: `"raise"`, `"skip"` or `"allow"`.
@@ -147,7 +147,7 @@ class Trainer(Controls):
         placed = bool(table_options) or self._SHARDED
         forward = prepared(
             model, model_options, loadable=True, seed=seed, lazily=placed, infer=ort.output_types,
-            on_gpu=self._has_a_gpu(opened),
+            device=self._computing(opened),
             whole_sequences=any(own.kind == "next_token" for own in as_losses(loss)),
         )  # fmt: skip
         forward = with_inputs_of(forward, loss)
@@ -231,6 +231,9 @@ class Trainer(Controls):
 
     def _has_a_gpu(self, opened: Device) -> bool:
         return opened.kind != "cpu"
+
+    def _computing(self, opened: Device) -> str:
+        return "cuda" if opened.kind == "cpu" and self._has_a_gpu(opened) else opened.kind
 
     def _storage(self, placement: Placement) -> Storage:
         return Storage(placement.homes())

@@ -12,6 +12,7 @@ from ort_optim.autodiff.derivatives.control import declare_ranks
 from ort_optim.autodiff.derivatives.registry import derivative
 from ort_optim.autodiff.tape import Node, Unsupported
 from ort_optim.graph.coalesce import filled
+from ort_optim.model.body import View
 from ort_optim.recorder import Tensor, count_up_to, split
 
 Activation = Callable[[Tensor], Tensor]
@@ -43,7 +44,7 @@ def _activate(name: str, constants: Mapping[str, float], x: Tensor) -> Tensor:
     return x.recorder.op(_ACTIVATIONS[name][0], x, **dict[str, Any](constants))
 
 
-def _activations(node: Node, directions: int) -> list[Activation]:
+def _activations(node: View, directions: int) -> list[Activation]:
     given = node.attributes.get("activations")
     names = (
         [name.decode() for name in given] if given else _DEFAULTS[node.proto.op_type] * directions
@@ -67,7 +68,7 @@ class _Cell:
 
     def __init__(
         self,
-        node: Node,
+        node: View,
         activations: Sequence[Activation],
         r: Tensor,
         bias: Tensor,
@@ -112,13 +113,28 @@ class _Cell:
 def recurrent(node: Node, *upstream: Tensor | None) -> list[Tensor | None]:
     if node.attributes.get("layout"):
         raise Unsupported("ONNX Runtime has no layout=1; put the time on the first axis")
-    node.dims()  # The rank of the sequence must be known.
+    time, batch, _ = node.dims()  # The rank of the sequence must be known.
+
+    def scanned(y: Tensor, *states: Tensor) -> None:
+        node.tape.adopt([y.name])
+        node.tape.shapes.assume(y.name, (time, batch, node.dims(2)[2]))
+        for state in states:
+            node.tape.shapes.assume(state.name, (batch, node.dims(2)[2]))
+
+    return node.through(partial(as_scans, node, scanned=scanned), upstream)
+
+
+def as_scans(
+    node: View, *given: Tensor | None, scanned: Callable[..., None] = lambda *_: None
+) -> list[Tensor]:
+    """The node's outputs for those inputs. `scanned` is told of the results of each `Scan`."""
+    inputs = [*given, *[None] * (8 - len(given))]
     op_type, recorder = node.proto.op_type, node.recorder
     direction = node.attributes.get("direction", "forward")
     reversals = {"forward": [0], "reverse": [1], "bidirectional": [0, 1]}[direction]
     activations, each = _activations(node, len(reversals)), len(_DEFAULTS[op_type])
 
-    def one_direction(inputs: Sequence[Tensor | None], index: int) -> list[Tensor]:
+    def one_direction(index: int) -> list[Tensor]:
         x, lengths = inputs[0], inputs[4]
         w, r, b, _, *starts, peepholes = (
             None if t is None or t is lengths else t.op("Gather", np.int64(index))
@@ -152,17 +168,8 @@ def recurrent(node: Node, *upstream: Tensor | None) -> list[Tensor | None]:
             scan_input_directions=[reversals[index]] * len(series),
             scan_output_directions=[reversals[index]],
         )  # fmt: skip
-        node.tape.adopt([y.name])
-        dims = (node.dims()[1], node.dims(2)[2])
-        for tensor in outputs:
-            node.tape.shapes.assume(
-                tensor.name, dims if tensor is not y else (node.dims()[0], *dims)
-            )
+        scanned(y, *last)
         return [y.op("Unsqueeze", [1]), *(state.op("Unsqueeze", [0]) for state in last)]
 
-    def define(*inputs: Tensor | None) -> list[Tensor]:
-        padded = [*inputs, *[None] * (8 - len(inputs))]
-        sides = zip(*(one_direction(padded, index) for index in range(len(reversals))), strict=True)
-        return [node.op("Concat", *parts, axis=int(i == 0)) for i, parts in enumerate(sides)]
-
-    return node.through(define, upstream)
+    sides = zip(*map(one_direction, range(len(reversals))), strict=True)
+    return [node.op("Concat", *parts, axis=int(i == 0)) for i, parts in enumerate(sides)]

@@ -8,7 +8,7 @@ import numpy as np
 
 from ort_optim.autodiff.derivatives.registry import derivative
 from ort_optim.autodiff.tape import Node
-from ort_optim.recorder import Tensor
+from ort_optim.recorder import Tensor, count_of, size_of
 
 
 def _has_axes(node: Node) -> bool:
@@ -40,7 +40,7 @@ def reduce_mean(node: Node, g: Tensor) -> Tensor:
         sizes = [size for axis in axes if isinstance(size := dims[axis], int)]
         if len(sizes) == len(axes):
             return reduce_sum(node, g / math.prod(sizes))
-    count = node.x.op("Size").cast(np.float32) / g.op("Size").cast(np.float32)
+    count = count_of(node.x.op("Size") // g.op("Size").op("Max", 1))
     return reduce_sum(node, g / count)
 
 
@@ -95,5 +95,5 @@ def cumulative_sum(node: Node, g: Tensor) -> Tensor:
 
 @derivative("GlobalAveragePool")
 def global_average_pool(node: Node, g: Tensor) -> Tensor:
-    count = node.tape.vector(node.dims()[2:]).cast(np.float32).op("ReduceProd")
+    count = count_of(size_of(node.tape.vector(node.dims()[2:])))
     return (g / count).op("Expand", node.shape())

@@ -7,8 +7,8 @@ import numpy as np
 from ort_optim.autodiff.derivatives.registry import derivative
 from ort_optim.autodiff.tape import Node, Unsupported
 from ort_optim.graph.coalesce import filled
-from ort_optim.model.windows import Window
-from ort_optim.recorder import Tensor, count_up_to
+from ort_optim.model.windows import Window, placed
+from ort_optim.recorder import Tensor, count_up_to, size_of
 
 
 def _window(node: Node) -> Window:
@@ -22,29 +22,31 @@ def _spatial(x: Tensor) -> Tensor:
     return x.op("Shape", start=2)
 
 
-def _start(window: Window, excess: Tensor, automatic: bool) -> Tensor:
-    """The padding at the start of each axis; an `automatic` one is its share of `excess`."""
-    if not automatic:
-        return excess.recorder.constant(window.pads[: window.rank])
-    return window.automatic_start(excess)
-
-
 def _padding(node: Node, window: Window, g: Tensor) -> Tensor:
     if window.may_skip_a_start:
         raise Unsupported("runtimes disagree on where its windows start; give it explicit pads")
     excess = window.covered(_spatial(g)) - node.shape().op("Slice", [2], [2**62])
-    return _start(window, excess, window.auto_pad.startswith("SAME"))
+    return window.start(excess)
 
 
-def _placed(x: Tensor, start: Tensor, size: Tensor) -> Tensor:
-    """`x` at `start`, which may be negative, among zeros of that spatial size."""
-    end = size - start - _spatial(x)
-    return x.op("Pad", x.recorder.op("Concat", [0, 0], start, [0, 0], end, axis=0))
+def _kernel_gradient(
+    node: Node, wide: Tensor, narrow: Tensor, window: Window, groups: int
+) -> Tensor:
+    """Correlate the padded side of a convolution with the other.
 
-
-def _kernel_gradient(wide: Tensor, narrow: Tensor, window: Window, groups: int) -> Tensor:
-    """Correlate the padded side of a convolution with the other, with the batch as channels."""
+    On a CPU that is a convolution with the batch as channels. Its filter is as large as an image,
+    which a GPU's libraries are not made for: there it is one product with the unfolded windows.
+    """
     spatial = list(range(2, 2 + window.rank))
+    if node.tape.on_gpu:
+        planes, rows = (x.op("Transpose", perm=[1, 0, *spatial]) for x in (wide, narrow))
+        grouped = node.op("Concat", [groups, 1, -1], planes.op("Shape", start=1), axis=0)
+        taps, length = int(window.kernel.prod()), size_of(rows.op("Shape", start=1))
+        sizes = node.op("Concat", [groups, -1], length.op("Reshape", [1]), axis=0)
+        columns = window.unfolded(planes.op("Reshape", grouped), 1).op("Reshape", sizes)
+        sums = rows.op("Reshape", sizes).op("MatMul", columns.op("Transpose", perm=[0, 2, 1]))
+        by_tap = sums.op("Reshape", [0, 0, taps, -1]).op("Transpose", perm=[0, 1, 3, 2])
+        return node.reshape_to(by_tap, 1)
     sizes = wide.op("Shape")
     batch, rest = sizes.op("Slice", [0], [1]), _spatial(wide)
     each = sizes.op("Slice", [1], [2]) // groups
@@ -70,9 +72,9 @@ def convolution(node: Node, g: Tensor) -> list[Tensor]:
     window, groups = _window(node), node.attributes.get("group", 1)
     start = _padding(node, window, g)
     spread = g.op("ConvTranspose", node.input(1), group=groups, **window.steps)
-    dx = _placed(spread, 0 - start, node.shape().op("Slice", [2], [2**62]))
-    padded = _placed(node.x, start, window.covered(_spatial(g)))
-    return [dx, _kernel_gradient(padded, g, window, groups), _bias_gradient(g, window)]
+    dx = placed(spread, 0 - start, node.shape().op("Slice", [2], [2**62]))
+    padded = placed(node.x, start, window.covered(_spatial(g)))
+    return [dx, _kernel_gradient(node, padded, g, window, groups), _bias_gradient(g, window)]
 
 
 @derivative("ConvTranspose")
@@ -80,10 +82,10 @@ def transposed_convolution(node: Node, g: Tensor) -> list[Tensor]:
     window, groups = _window(node), node.attributes.get("group", 1)
     extent = window.covered(_spatial(node.x))
     excess = extent + (node.attributes.get("output_padding") or [0]) - _spatial(g)
-    automatic = window.auto_pad.startswith("SAME") or "output_shape" in node.attributes
-    padded = _placed(g, _start(window, excess, automatic), extent)
+    start = window.automatic_start if "output_shape" in node.attributes else window.start
+    padded = placed(g, start(excess), extent)
     dx = padded.op("Conv", node.input(1), group=groups, **window.steps)
-    return [dx, _kernel_gradient(padded, node.x, window, groups), _bias_gradient(g, window)]
+    return [dx, _kernel_gradient(node, padded, node.x, window, groups), _bias_gradient(g, window)]
 
 
 def _spread(node: Node, window: Window, g: Tensor) -> Tensor:
@@ -91,7 +93,7 @@ def _spread(node: Node, window: Window, g: Tensor) -> Tensor:
     planes = g.op("Reshape", g.recorder.op("Concat", [-1, 1], _spatial(g), axis=0))
     spread = planes.op("ConvTranspose", np.ones([1, 1, *window.kernel], np.float32), **window.steps)
     sizes = node.shape().op("Slice", [2], [2**62])
-    return node.reshape_to(_placed(spread, 0 - _padding(node, window, g), sizes))
+    return node.reshape_to(placed(spread, 0 - _padding(node, window, g), sizes))
 
 
 @derivative("AveragePool")
@@ -100,7 +102,7 @@ def average_pool(node: Node, g: Tensor) -> Tensor:
     window = _window(node)
     sizes = node.op("Concat", [1, 1], node.shape().op("Slice", [2], [2**62]), axis=0)
     ones, kernel = filled(sizes, 1.0), np.ones([1, 1, *window.kernel], np.float32)
-    padded = _placed(ones, _padding(node, window, g), window.covered(_spatial(g)))
+    padded = placed(ones, _padding(node, window, g), window.covered(_spatial(g)))
     held = padded.op("Conv", kernel, **window.steps).op("Max", 1.0)
     return _spread(node, window, g * (node.again(ones) / held))
 

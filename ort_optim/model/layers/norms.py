@@ -9,7 +9,7 @@ import numpy as np
 
 from ort_optim.graph.coalesce import filled
 from ort_optim.model.layers.table import layer
-from ort_optim.recorder import Tensor, size_of
+from ort_optim.recorder import Tensor, count_of, size_of
 
 
 @layer("LayerNorm")
@@ -68,20 +68,26 @@ def _batch_norm(
     gets no gradient.
     """
     flat = x.op("Reshape", [0, 0, -1])  # With three axes, the rank need not be known.
-    mean = flat.op("ReduceMean", [0, 2])
-    variance = ((flat - mean) * (flat - mean)).op("ReduceMean", [0, 2])
-    y = _normalized(flat, scale, bias, mean, variance, epsilon)
+    mean = _by_channel(flat, "ReduceMean")
+    centered = flat - mean
+    variance = _by_channel(centered * centered, "ReduceMean")
+    y = _normalized(centered, scale, bias, variance, epsilon)
     if limits:
         low, high = limits.get("low", -np.inf), limits.get("high", np.inf)
         y = y.op("Relu") if limits.get("open") else y.op("Clip", low, high)
     return [y.op("Reshape", x.op("Shape")), mean, variance]
 
 
+def _by_channel(flat: Tensor, op_type: str) -> Tensor:
+    """Along rows and then along columns: a GPU has fast kernels for those, and not for both."""
+    return flat.op(op_type, [2]).op(op_type, [0])
+
+
 def _normalized(
-    flat: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, epsilon: float
+    centered: Tensor, scale: Tensor, bias: Tensor, variance: Tensor, epsilon: float
 ) -> Tensor:
     factor = scale.op("Reshape", [-1, 1]) * _inverse_root(variance, epsilon)
-    return (flat - mean) * factor + bias.op("Reshape", [-1, 1])
+    return centered * factor + bias.op("Reshape", [-1, 1])
 
 
 @layer("BatchNormGradient")
@@ -96,16 +102,15 @@ def _batch_norm_gradient(
     **limits: Any,
 ) -> list[Tensor]:
     flat, g = (own.op("Reshape", [0, 0, -1]) for own in (x, g))
-    y = _normalized(flat, scale, bias, mean, variance, epsilon)
+    centered, inverse_std = flat - mean, _inverse_root(variance, epsilon)
+    y = _normalized(centered, scale, bias, variance, epsilon)
     if "low" in limits:
         g = (y > limits["low"] if limits.get("open") else y >= limits["low"]).where(g, 0)
     if "high" in limits:
         g = (y <= limits["high"]).where(g, 0)
-    inverse_std = _inverse_root(variance, epsilon)
-    z = (flat - mean) * inverse_std
-    sums = [own.op("ReduceSum", [0, 2]) for own in (g * z, g)]
-    count = size_of(flat.op("Shape").op("Gather", [0, 2])).cast(np.float32)
-    dx = (g - sums[1] / count - z * (sums[0] / count)) * (
-        inverse_std * scale.op("Reshape", [-1, 1])
-    )
+    slope, shift = (_by_channel(own, "ReduceMean") for own in (g * centered, g))
+    dx = g - shift - centered * (slope * inverse_std * inverse_std)
+    dx *= inverse_std * scale.op("Reshape", [-1, 1])
+    count = count_of(size_of(flat.op("Shape").op("Gather", [0, 2])))
+    sums = (slope * inverse_std * count, shift * count)
     return [dx.op("Reshape", x.op("Shape")), *(own.op("Reshape", [-1]) for own in sums)]

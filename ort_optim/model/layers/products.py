@@ -63,7 +63,8 @@ def _narrow_product(
 
     def tile(part: Block) -> Tensor:
         # Else a runtime would expand a constant once, and keep it.
-        stored = loops.viewed_after(matrix, a) if in_blocks and part.start is None else matrix
+        after = loops.viewed_after if in_blocks else loops.copied_after
+        stored = after(matrix, a) if part.start is None else matrix
         if scales is None:
             return part.of(stored, 0).op("Cast", to=TensorProto.FLOAT)
 
