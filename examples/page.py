@@ -25,7 +25,11 @@ import ort_optim as oo
 
 FILMS, MEAN = 1500, 3.5
 PACKAGE = Path(__file__).parents[1] / "hosts" / "js"
-RUNTIME = ("ort.wasm.min.mjs", "ort-wasm-simd-threaded.mjs", "ort-wasm-simd-threaded.wasm")
+RUNTIME = ["ort.wasm.min.mjs", "ort.webgpu.min.mjs"] + [
+    f"ort-wasm-simd-threaded{build}.{kind}"
+    for build in ("", ".asyncify")
+    for kind in ("mjs", "wasm")
+]
 
 VIEWER = """
 <ir_version: 9, opset_import: ["" : 18]>

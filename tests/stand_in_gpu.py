@@ -25,6 +25,7 @@ from ort_optim.runtime import selection
 PROVIDER = "CUDAExecutionProvider"
 CARDS, LARGEST_ALLOCATION = 2, 1 << 32
 OUT_OF_MEMORY = 2
+CUDAS_OWN = ("CheckGradient", "CoalesceGradient", "Gate", "Step", "LookupBags", "SoftmaxGradient")
 
 
 class Driver:
@@ -239,6 +240,9 @@ class Session:
     def get_input_memory_infos(self):
         return [SimpleNamespace(name="Cuda") for _ in self.real.get_inputs()]
 
+    def get_provider_graph_assignment_info(self):
+        return []
+
     def io_binding(self):
         return Binding(self.driver, self.card, self.real.io_binding())
 
@@ -280,7 +284,7 @@ def install(monkeypatch):
     monkeypatch.setattr(onnxruntime, "preload_dlls", lambda: None, raising=False)
     shared = copy.copy(load("cpu"))  # With only the operators that the CUDA library has too.
     rules = {operator_name(kind()) for kind in RULES.values()}
-    vars(shared)["operators"] = frozenset({"CheckGradient", "CoalesceGradient", "Gate", *rules})
+    vars(shared)["operators"] = frozenset({*CUDAS_OWN, *rules})
     monkeypatch.setattr(kernels, "load", lambda device: load("cpu") if device == "cpu" else shared)
     yield driver
     cuda._require_provider.cache_clear()

@@ -45,24 +45,46 @@ function showLosses(losses) {
 
 /** Returns what asks for training on the ratings that stand. One request is under way at a time. */
 function startWorker(showBest) {
-  const worker = new Worker("worker.js", { type: "module" });
-  const broken = (cause) => fail("The model could not be run. Your ratings are safe.", cause);
-  let [isBusy, isStale] = [false, false];
+  let worker, isBusy, isStale;
   function train() {
     if (document.body.dataset.state === "failed") return;
     document.body.dataset.state = "busy";
     if (!(isStale = isBusy)) worker.postMessage(readRatings());
     isBusy = true;
   }
-  worker.onerror = (event) => broken(event.message ?? "its files did not load");
-  worker.onmessage = ({ data }) => {
-    isBusy = false;
-    if (data.error) return broken(data.error);
-    if (isStale) return train();
-    showLosses(data.losses);
-    showBest(data.best);
-    document.body.dataset.state = "ready";
+
+  function broken(cause) {
+    if (!byId("webgpu").checked) {
+      return fail("The model could not be run. Your ratings are safe.", cause);
+    }
+    byId("webgpu").checked = false;
+    byId("no-webgpu").textContent = `The switch is off again. Cause: ${cause}`;
+    byId("webgpu").onchange();
+  }
+
+  function open() {
+    const device = byId("webgpu").checked ? "webgpu" : "cpu";
+    worker?.terminate();
+    [worker, isBusy] = [new Worker(`worker.js?device=${device}`, { type: "module" }), false];
+    worker.onerror = (event) => broken(event.message ?? "its files did not load");
+    worker.onmessage = ({ data }) => {
+      isBusy = false;
+      if (data.error) return broken(data.error);
+      if (isStale) return train();
+      showLosses(data.losses);
+      showBest(data.best);
+      if (data.losses.length)
+        byId(`${device}-time`).textContent = `${data.milliseconds.toFixed(1)} ms`;
+      document.body.dataset.state = "ready";
+    };
+  }
+
+  byId("webgpu").onchange = () => {
+    if (byId("webgpu").checked) byId("no-webgpu").textContent = "";
+    open();
+    train();
   };
+  open();
   return train;
 }
 

@@ -130,8 +130,8 @@ def record(
     tape, checks, statistics = _taped(forward, graph, [*outputs, *read_too], ranks)
     is_narrow = training.precision == "bfloat16" and native.LOOKUP in fused and not evaluating
     fused = {*fused, native.PRODUCT} if is_narrow else fused
-    tape.fused, tape.on_gpu = fused, training.on_gpu
-    tape.in_blocks = not (training.on_gpu or predicting)
+    tape.fused, tape.on_gpu = fused, training.device != "cpu"
+    tape.in_blocks = not (tape.on_gpu or predicting)
     tape.trained = () if evaluating else forward.trainable
     values, labels = zip(*(losses.record(tape, criterion) for criterion in criteria), strict=True)
     shares = zip(values, (criterion.options.weight for criterion in criteria), strict=True)
@@ -170,7 +170,10 @@ def record(
     kept = [*(x.name for x in results), *statistics.values(), *(check.flag for check in checks)]
     whole = edges.prune(tape.recorder.nodes, kept)
     body = fusing.fused(tape, whole, kept)
-    body = edges.prune(layers.expanded(body, tape.recorder, fused, not training.on_gpu), kept)
+    body = edges.prune(layers.expanded(body, tape.recorder, fused, not tape.on_gpu), kept)
+    if training.device == "cuda" and not evaluating:
+        sources = [*forward.weights, *(value.name for value in forward.inputs)]
+        body = edges.prune(precision.with_casts(tape, body, sources, training.precision), kept)
     made = [name for node in body if node.domain == DOMAIN for name in node.output]
     read = {name for node in body for name in edges.reads(node)}.union(*gradients.values())
     for item in forward.model.graph.input:

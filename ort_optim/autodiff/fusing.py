@@ -13,11 +13,13 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ort_optim.autodiff.native import LOOKUP, PRODUCTS
+from ort_optim.autodiff.native import BAGS, LOOKUP, PRODUCTS
 from ort_optim.autodiff.rows import Rows
 from ort_optim.autodiff.tape import Tape
 from ort_optim.graph.contract import DOMAIN
 from ort_optim.ir import edges, nodes
+from ort_optim.model.body import View
+from ort_optim.model.lookups import reads_rows
 from ort_optim.model.shapes import Dims, fixed_sizes
 from ort_optim.recorder import Tensor
 
@@ -34,12 +36,10 @@ class _Kernels:
         return (self._tape.shapes.dims(like) or ()) if isinstance(like, str) else like
 
     def _writer(self, name: str, *op_types: str, past: Sequence[str] = ()) -> onnx.NodeProto | None:
-        """One of those kernels, if it makes `name` for a single reader."""
+        """A node of one of those operators, if it makes `name` for a single reader."""
         while (node := self._writers.get(name)) is not None and self._readers[name] == 1:
             if node.op_type not in past:
-                return (
-                    node if node.op_type in op_types and node.op_type in self._tape.fused else None
-                )
+                return node if node.op_type in op_types else None
             name = node.input[0]
         return None
 
@@ -106,7 +106,7 @@ class _Kernels:
         tape.like[flat] = dims[0], math.prod(sizes[1:])
         counts = {"parts": len(parts)} | {f"part{i}.inputs": len(p) for i, p in enumerate(parts)}
         inputs = [name for part in parts for name in part]
-        joined = helper.make_node("LookupBags", inputs, [flat], concat.name, domain=DOMAIN)
+        joined = helper.make_node(BAGS, inputs, [flat], concat.name, domain=DOMAIN)
         joined.attribute.extend(map(helper.make_attribute, counts, counts.values()))
         shaped, _ = tape.recorder.aside(
             lambda: tape.recorder.node("Reshape", [tape.tensor(flat), sizes], [tape.tensor(y)])
@@ -115,18 +115,23 @@ class _Kernels:
 
     def _lookup(self, name: str) -> Sequence[str]:
         """The inputs of the lookup of which `name` has a row a sample, if its ids are checked."""
-        node, dims = self._writer(name, LOOKUP, "LookupBags", past=_VIEWS), self._dims(name)
+        tape, dims = self._tape, self._dims(name)
+        node = self._writer(name, LOOKUP, BAGS, *["Gather"] * tape.on_gpu, past=_VIEWS)
         if node is None or None in fixed_sizes(dims[1:]) or not dims:
             return ()
+        if node.op_type == "Gather":
+            is_long = tape.shapes.dtype(node.input[1]) == np.int64
+            if not (is_long and node.input[0] in tape.tables and reads_rows(View(tape, node))):
+                return ()
         is_checked = self._writers.get(node.input[1], node).op_type == "Rows"
-        is_checked |= node.input[0] in self._tape.outside
+        is_checked |= tape.on_gpu or node.input[0] in tape.outside
         row = math.prod(map(int, self._dims(node.input[0])[1:]))
         return node.input if is_checked and row == math.prod(map(int, dims[1:])) else ()
 
 
 def fused(tape: Tape, body: list[onnx.NodeProto], kept: Collection[str]) -> list[onnx.NodeProto]:
     """The nodes behind `kept`, some of which are left unread."""
-    if LOOKUP not in tape.fused:
+    if BAGS not in tape.fused:
         return body
     kernels = _Kernels(tape, body, kept)
     rules = {
@@ -147,7 +152,7 @@ def _activation(node: onnx.NodeProto) -> str:
 
 def located(tape: Tape, gradients: dict[str, Tensor | Rows]) -> dict[str, Tensor | Rows]:
     """The gradients, with where those of tables lie in that of a concatenation."""
-    if LOOKUP not in tape.fused or not tape.slices:
+    if BAGS not in tape.fused or not tape.slices:
         return gradients
     views = {n.output[0]: n.input[0] for n in tape.recorder.nodes if n.op_type in _VIEWS}
 

@@ -1,4 +1,4 @@
-"""Put the CPU library's kernels in place of ONNX's lookups, convolutions and linear layers.
+"""Put our kernels in place of ONNX's lookups, convolutions and linear layers.
 
 Those are one node each already, so a host without the kernels runs them as they are. Each finder
 looks at a node of a tape, and may record another way to the same value.
@@ -21,8 +21,8 @@ from ort_optim.model.body import View
 from ort_optim.model.lookups import reads_rows
 from ort_optim.model.windows import Window
 
-LOOKUP = "Lookup"  # A library with this kernel has them all.
-PRODUCT = "MatrixProduct"  # But a session may leave this one out.
+LOOKUP, BAGS = "Lookup", "LookupBags"  # The CPU's library has all kernels, and CUDA's the latter.
+PRODUCT = "MatrixProduct"  # A session may leave this one out.
 PRODUCTS = (PRODUCT, "NarrowProduct")
 
 
@@ -32,14 +32,15 @@ _Finder = Callable[[Tape, View], onnx.NodeProto | None]
 
 def use_kernels(tape: Tape, body: Sequence[onnx.NodeProto]) -> list[onnx.NodeProto]:
     """Change the recorded nodes of `body`, and return the forward pass to differentiate."""
-    if LOOKUP not in tape.fused:
+    finders = {op: finder for op, (kernel, finder) in _FINDERS.items() if kernel in tape.fused}
+    if not finders:
         return list(body)
     swept, taken, replaced = [], set[str](), dict[int, list[onnx.NodeProto]]()
     for node in body:
         if not taken.isdisjoint(node.output):
             replaced[id(node)] = []
             continue
-        finder, found = _FINDERS.get(nodes.operator(node)), None
+        finder, found = finders.get(nodes.operator(node)), None
         if finder and tape.shapes.dtype(node.output[0]) is not None:
             own, found = tape.recorder.aside(partial(finder, tape, View(tape, node)))
             if found is not None:
@@ -92,7 +93,7 @@ def _bags(tape: Tape, node: View) -> onnx.NodeProto | None:
     if bag is None or bag.table not in tape.tables:
         return None
     rows = tape.rows.get((bag.table, bag.indices), tape.tensor(bag.indices))
-    made = _kernel(node, "LookupBags", [bag.table, rows.name, bag.offsets])
+    made = _kernel(node, BAGS, [bag.table, rows.name, bag.offsets])
     made.input.extend(filter(None, [bag.weights]))
     made.name = f"the bags of {bag.table}"
     return node.proto
@@ -144,7 +145,7 @@ def _linear(tape: Tape, node: View) -> onnx.NodeProto | None:
         turned, matrix = 1 - turned, _origin(transpose, 0)
     sizes = [size for size in tape.shapes.dims(matrix) or () if isinstance(size, int)]
     plain = (options.get("alpha", 1), options.get("beta", 1), options.get("transA", 0)) == (1, 1, 0)
-    if not (PRODUCT in tape.fused and plain and len(sizes) == tape.shapes.rank(matrix) == 2):
+    if not (plain and len(sizes) == tape.shapes.rank(matrix) == 2):
         return None
     if not min(sizes) or not node.known_dims() or not _is_float32(node, y):
         return None
@@ -180,13 +181,12 @@ def _softmax(tape: Tape, node: View) -> onnx.NodeProto | None:
     return helper.make_node("Softmax", node.proto.input, node.proto.output, domain=DOMAIN)
 
 
-_FINDERS: dict[str, _Finder] = {
-    "Gather": _lookup,
-    "ScatterElements": _bags,
-    "Conv": _convolution,
-    "ConvTranspose": _convolution,
-    "MatMul": _linear,
-    "Gemm": _linear,
-    "Relu": _relu,
-    "Softmax": _softmax,
+# By operator, the kernel that a host must have, and what finds a use for it.
+_FINDERS: dict[str, tuple[str, _Finder]] = {
+    "Gather": (LOOKUP, _lookup),
+    "ScatterElements": (BAGS, _bags),
+    **dict.fromkeys(("Conv", "ConvTranspose"), ("Convolution", _convolution)),
+    **dict.fromkeys(("MatMul", "Gemm"), (PRODUCT, _linear)),
+    "Relu": ("ReluGradient", _relu),
+    "Softmax": ("SoftmaxGradient", _softmax),
 }

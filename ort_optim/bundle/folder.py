@@ -110,7 +110,9 @@ class Bundle:
     def _manifest(self) -> dict[str, Any]:
         store, outline, tensors = self._store, self._objective.outline, self._tensors()
         given = [*self._forward.inputs, *(value for own in outline.labels for value in own.inputs)]
-        graphs, rates = self._graphs(), program.schedule(store.groups, store.rates.current)
+        graphs, rates = self._graphs(tensors), program.schedule(store.groups, store.rates.current)
+        if rates and "webgpu" in graphs:
+            graphs["webgpu"]["schedule"] = self._described("webgpu-schedule", web.in_float32(rates))
         for key in self._pending:
             dtype, shape = accumulation.pending_type(key, store.shapes)
             tensors[key] = {"dtype": dtype.name, "shape": shape}
@@ -193,16 +195,22 @@ class Bundle:
         )
         return _START
 
-    def _graphs(self) -> dict[str, Any]:
-        objective, store = self._objective, self._store
-        placement = Placement(self._forward, TableOptions(), on_host=True, sharded=True)
-        cut = replace(objective, forward=placement.forward)
-        kinds: dict[str, Mapping[str, KeyedGraph]] = {
-            "web": {
-                role: web.for_the_web(graph, placement, store.shapes, self._frozen)
-                for role, graph in self._roles(cut, (), placement.compact).items()
-            }
+    def _graphs(self, tensors: Mapping[str, Any]) -> dict[str, Any]:
+        objective, store = replace(self._objective, forward=self._on("cpu")), self._store
+        kinds: dict[str, Mapping[str, KeyedGraph]] = {}
+        placement = Placement(objective.forward, TableOptions(), on_host=True, sharded=True)
+        kinds["web"] = {
+            role: web.for_the_web(graph, placement, store.shapes, self._frozen)
+            for role, graph in self._placed(placement).items()
         }
+        if all(own["dtype"] != "bfloat16" for own in tensors.values()):
+            large = [n for n in placement.compact if store.tensor(n).nbytes > web.LARGEST_ON_GPU]
+            options = TableOptions(host_tables=sorted(large))
+            placement = Placement(self._on("webgpu"), options, on_host=False, sharded=False)
+            kinds["webgpu"] = {
+                role: web.for_webgpu(graph, placement, store.shapes)
+                for role, graph in self._placed(placement).items()
+            }
         try:
             fused = kernels.load("cpu").operators
         except kernels.MissingKernelsError:
@@ -215,11 +223,18 @@ class Bundle:
             for kind, roles in kinds.items()
         }
 
+    def _on(self, device: str) -> Forward:
+        return replace(self._forward, training=replace(self._forward.training, device=device))
+
+    def _placed(self, placement: Placement) -> dict[str, KeyedGraph]:
+        objective = replace(self._objective, forward=placement.forward)
+        return self._roles(objective, (), placement.compact)
+
     def _roles(
         self, objective: Objective, fused: Collection[str], compact: Collection[str]
     ) -> dict[str, KeyedGraph]:
-        store = self._store
-        graphs = program.Program(objective, store.groups, store.options, fused, compact)
+        store, options = self._store, replace(self._store.options, adaptive=False)
+        graphs = program.Program(objective, store.groups, options, fused, compact)
         roles = {"evaluate": graphs.evaluate(terms=False)}
         for number, name in enumerate(self._outputs):
             roles[f"predict{number}"] = program.predict(
@@ -232,9 +247,7 @@ class Bundle:
             self._pending = [key for key in graph.outputs.values() if key.startswith("pending/")]
             self._terms = described_terms(graph.terms, self._pending)
             params = declared_params(store, compact)
-            roles["apply"] = accumulation.apply(
-                self._pending, params, store.groups, store.options, fused
-            )
+            roles["apply"] = accumulation.apply(self._pending, params, store.groups, options, fused)
         return roles
 
     def _described(self, stem: str, graph: KeyedGraph) -> dict[str, Any]:
@@ -256,6 +269,7 @@ class Bundle:
             "ids": around.ids and self._described(f"{stem}-ids", around.ids),
             "then": [self._described(f"{stem}-then{i}", own) for i, own in enumerate(around.then)],
             "file": name,
+            **({"on_host": around.on_host} if around.on_host else {}),
             "frozen": bool(graph.model.graph.initializer),
         }
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Mapping
-from dataclasses import dataclass, field
+import copy
+from collections.abc import Container, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,15 @@ from onnx import helper
 
 from ort_optim.graph.contract import DOMAIN
 from ort_optim.ir import edges, nodes
-from ort_optim.model import writing
+from ort_optim.model import storage, writing
+from ort_optim.program import gpus
 from ort_optim.program.accumulation import parse_key
 from ort_optim.program.graphs import GraphBuilder, KeyedGraph, data_key, match_opsets, tensor_key
 from ort_optim.recorder import Recorder, make_model
 from ort_optim.tables.placement import Placement
 
 FROZEN = "frozen.bin"
+LARGEST_ON_GPU = 1 << 26  # In bytes, of a table. It is half of what every adapter can bind.
 _SIXTEEN_BITS = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 
 
@@ -29,6 +32,7 @@ class WebGraph(KeyedGraph):
     tables: dict[str, Any] = field(default_factory=dict)
     ids: KeyedGraph | None = None
     then: list[KeyedGraph] = field(default_factory=list)
+    on_host: Sequence[str] = ()
 
 
 def for_the_web(
@@ -43,6 +47,25 @@ def for_the_web(
         _embed(own, {key: offset for key, offset in frozen.items() if key not in outside})
         _widen_edges(own)
     return keyed
+
+
+def for_webgpu(graph: KeyedGraph, placement: Placement, trained: Container[str]) -> WebGraph:
+    """Its host keeps weights and state on the device, but for the tables outside the graph."""
+    keyed = WebGraph(**vars(graph))
+    _find_rows(keyed, placement, trained)
+    fitted = gpus.for_webgpu(keyed.model)
+    return replace(keyed, model=fitted.model, on_host=fitted.on_host)
+
+
+def in_float32(schedule: KeyedGraph) -> KeyedGraph:
+    """The build of `onnxruntime-web` that has WebGPU has no float64."""
+    schedule = copy.deepcopy(schedule)
+    for item in (item for node in schedule.model.graph.node for item in node.attribute):
+        if item.name == "to" and item.i == onnx.TensorProto.DOUBLE:
+            item.i = onnx.TensorProto.FLOAT
+        elif item.t.data_type == onnx.TensorProto.DOUBLE:
+            item.t.CopyFrom(storage.to_proto("", storage.read(item.t).astype(np.float32)))
+    return schedule
 
 
 def _find_rows(keyed: WebGraph, placement: Placement, trained: Container[str]) -> None:

@@ -27,7 +27,7 @@ class Cpu(Device):
     def __str__(self) -> str:
         return "cpu"
 
-    def provider(self, capture: bool) -> Provider:
+    def provider(self, capture: bool = False, tf32: bool = False) -> Provider:
         return "CPUExecutionProvider", {}
 
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:

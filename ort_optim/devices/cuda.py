@@ -99,13 +99,13 @@ class Cuda(Device):
     def active(self) -> _Context:
         return self._context
 
-    def provider(self, capture: bool) -> Provider:
+    def provider(self, capture: bool = False, tf32: bool = False) -> Provider:
         return PROVIDER, {
             # Newer releases log a warning when given the default.
             **({"device_id": str(self.index)} if self.index else {}),
             "user_compute_stream": str(self.stream),
             "enable_cuda_graph": str(int(capture)),
-            "use_tf32": "0",  # Arithmetic is float32, as on the CPU.
+            "use_tf32": str(int(tf32)),  # ORT's own default is to round.
         }
 
     def zeros(self, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:

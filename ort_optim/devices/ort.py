@@ -77,11 +77,19 @@ def open_session(
         options.register_custom_ops_library(str(library))
     if profile is not None:
         options.enable_profiling, options.profile_file_prefix = True, profile
+    # It moves a Pad's zeros into a pool's own padding, which a pool may leave out.
+    disabled = {"Pad_Fusion"}
     if isinstance(name := provider[0], str):
         providers = [provider]
     else:
         options.add_provider_for_devices([name], provider[1])
         name, providers = name.ep_name, None
+        disabled.add("ReshapeFusion")  # It renames nodes, which WebGPU's options go by.
+    if provider[1].get("enable_cuda_graph") == "1":
+        # Else it computes nothing beforehand whose size it cannot foresee.
+        options.add_session_config_entry(
+            "optimization.constant_folding_max_output_size_in_bytes", "0"
+        )
     if name != "CPUExecutionProvider":
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     session = module.InferenceSession(
@@ -89,8 +97,7 @@ def open_session(
         options,
         providers=providers,
         enable_fallback=0,
-        # It moves a Pad's zeros into a pool's own padding, which a pool may leave out.
-        disabled_optimizers={"Pad_Fusion"},
+        disabled_optimizers=disabled,
     )
     forks.never_free_in_a_child(session)
     session.disable_fallback()

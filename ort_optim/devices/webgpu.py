@@ -55,7 +55,7 @@ class WebGpu(Device):
     def __str__(self) -> str:
         return self.kind
 
-    def provider(self, capture: bool) -> ort.Provider:
+    def provider(self, capture: bool = False, tf32: bool = False) -> ort.Provider:
         return self._plugin, {"preferredLayout": "NCHW"}
 
     def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> Any:

@@ -18,6 +18,7 @@ from ort_optim.graph.contract import STATUS_BASE, Cause, describe_rate, write_co
 from ort_optim.graph.functions import Functions
 from ort_optim.graph.groups import Group, Rules, assign_groups
 from ort_optim.graph.params import Param
+from ort_optim.graph.scaler import adapted
 from ort_optim.graph.step_operator import Parameter
 from ort_optim.graph.update import WEIGHTS, update
 from ort_optim.ir import edges
@@ -102,6 +103,8 @@ class StepGraph:
         self.scalars = {"step": self.input("step", np.int64, ())}
         if options.loss_scale:
             self.scalars["loss_scale"] = self.input("loss_scale", np.float32, ())
+        if options.adaptive:
+            self.scalars["scaler"] = self.input("scaler", np.float32, (2,))
         self._status = recorder.fresh("status", np.int64)
 
     def input(self, name: str, dtype: DTypeLike, shape: Shape) -> Tensor:
@@ -163,7 +166,8 @@ class StepGraph:
             tensors[slot.name] = self.input(stem, slot.dtype, shape)
             if not in_step:
                 outputs[slot.name] = self._output(f"{stem}.new", slot.dtype, shape)
-        given, column = gradient or ({} if in_step else self._gradient_inputs(name, param)), None
+        is_lent = in_step and self._functions.is_fused(step_operator.ON_THE_HOST)
+        given, column = gradient or ({} if is_lent else self._gradient_inputs(name, param)), None
         if in_step and within:
             given, column = given | {"values": within[0]}, within[1]
         self._parameters[name] = Parameter(
@@ -240,6 +244,10 @@ class StepGraph:
             self._update("", s.joined, {"grad": s.joined.gradient["values"]}, rates, scale)
             s.split()
         self._assign()
+        if self._options.adaptive:
+            scaler = adapted(self.scalars["scaler"], self._status, loss)
+            self.outputs.append(value_info(scaler, (2,)))
+            contract["scaler"] = scaler.name
 
         outputs = [*self.readings, *self.outputs, value_info(self._status, ())]
         declared = [value_info(x, None) for x in (*between, scale, *workspaces)]
@@ -342,7 +350,7 @@ class StepGraph:
 
     def _contract(self) -> dict[str, Any]:
         return {
-            "options": asdict(self._options),
+            "options": {k: v for k, v in asdict(self._options).items() if k != "adaptive"},
             "inputs": _names(self.scalars),
             "status": self._status.name,
             "groups": [

@@ -24,16 +24,24 @@ GRADIENT_ROLES = ("values", "indices", "offsets", "weights")  # In the order of 
 
 @dataclass(frozen=True)
 class StepOptions:
-    """The options of a step as a whole. `loss_scale` says whether it has that input."""
+    """The options of a step as a whole.
+
+    `loss_scale` says whether it has that input, and `adaptive` whether it has a `scaler.py`.
+    """
 
     nonfinite: str = "raise"
     clip_norm: float | None = None
     clip_value: float | None = None
     loss_scale: bool = False
+    adaptive: bool = False
 
     def __post_init__(self) -> None:
         arguments.choice("nonfinite", self.nonfinite, ("raise", "skip", "allow"))
         arguments.flag("loss_scale", self.loss_scale)
+        if self.adaptive and not self.finite:
+            raise ValueError(
+                "precision='float16' must find overflows, so nonfinite cannot be 'allow'"
+            )
         for name in ("clip_norm", "clip_value"):
             if (limit := getattr(self, name)) is not None:
                 object.__setattr__(self, name, arguments.number(name, limit, positive=True))

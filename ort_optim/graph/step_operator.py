@@ -1,7 +1,7 @@
 """`Step`: one node that checks, gates and updates every parameter whose rule has a kernel.
 
 It stands for the calls of `checks.py` and `update.py`, and writes its inputs. So it has no outputs
-for weights or state, and only a runtime that has the CPU library records it.
+for weights or state, and only a runtime that has the kernels records it.
 """
 
 from __future__ import annotations
@@ -21,12 +21,13 @@ from ort_optim.rules import Rule
 from ort_optim.rules.operators import operator_attributes, operator_name
 
 STEP = "Step"
+ON_THE_HOST = "Lookup"  # Only a library that works in the host's memory has this, and takes loans.
 _PRODUCTS = ("MatrixProduct", "NarrowProduct")
 
 
 @dataclass(frozen=True)
 class Parameter:
-    """One parameter of the CPU's `Step` operator.
+    """One parameter of the `Step` operator.
 
     A `gradient` without tensors is lent: see `kernels/loans.py`. With a `column`, its values are
     those from there on in a wider matrix.

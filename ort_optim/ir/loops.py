@@ -82,10 +82,13 @@ def after(x: Tensor, *earlier: Tensor) -> Tensor:
 
     That is the only way to say when a node runs, and to keep a copy of a node from being merged.
     """
+    return x + _never(*earlier).cast(x.dtype)
+
+
+def _never(*earlier: Tensor) -> Tensor:
     firsts = [own.op("Reshape", [-1]).op("Slice", [0], [1]) for own in earlier]
     total = firsts[0].op("Concat", *firsts[1:], axis=0).op("ReduceSum", keepdims=0)
-    never = total < total  # Not for a NaN either.
-    return x + never.cast(x.dtype)
+    return total < total  # Not for a NaN either.
 
 
 def viewed_after(x: Tensor, earlier: Tensor) -> Tensor:
@@ -95,5 +98,5 @@ def viewed_after(x: Tensor, earlier: Tensor) -> Tensor:
 
 def copied_after(x: Tensor, earlier: Tensor) -> Tensor:
     """The same without a wait."""
-    first = after(x.recorder.constant(0, np.int32), earlier)
+    first = _never(earlier).cast(np.int32)
     return x.op("Reshape", [1, -1]).op("Gather", first).op("Reshape", x.op("Shape"))

@@ -57,7 +57,7 @@ class Training:
         pooled: The ids and any weights of each `nn.EmbeddingBag`, by its result.
         outside: The tables that have been cut out, in which row -1 gets no gradient either.
         evaluates: Whether it computes what the evaluation graph does.
-        on_gpu: Whether it is for a GPU, which has no time for the loops that save memory.
+        device: The kind that it is for. A GPU has no time for the loops that save memory.
         recompute: Whether the backward pass computes most values again, and does not keep them.
         precision: That of the products.
     """
@@ -69,7 +69,7 @@ class Training:
     bags: Mapping[str, Bag]
     pooled: Mapping[str, Sequence[str]]
     evaluates: bool
-    on_gpu: bool
+    device: str
     recompute: bool
     precision: str
     outside: frozenset[str] = frozenset()
@@ -260,7 +260,7 @@ def recover(
     training = Training(
         trained.graph, key, statistics, body.padding, body.bags, body.pooled,
         evaluates=not (draws or modes.has_switches(graph) or modes.normalizations(served)),
-        on_gpu=device != "cpu", recompute=model_options.recompute,
+        device=device, recompute=model_options.recompute,
         precision=model_options.precision,
     )  # fmt: skip
 

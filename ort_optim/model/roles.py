@@ -16,6 +16,8 @@ from ort_optim.model.merges import Defect
 from ort_optim.model.notes import Notes
 from ort_optim.names import listed, select
 
+PRECISIONS = ("float32", "tf32", "bfloat16", "float16")
+
 
 @dataclass(frozen=True, kw_only=True)
 class ModelOptions:
@@ -36,7 +38,7 @@ class ModelOptions:
         arguments.choice("batch_norm", self.batch_norm, (None, "train", "frozen"))
         arguments.choice("negative_ids", self.negative_ids, ("raise", "wrap"))
         arguments.flag("recompute", self.recompute)
-        arguments.choice("precision", self.precision, ("float32", "bfloat16"))
+        arguments.choice("precision", self.precision, PRECISIONS)
         if not isinstance(self.lora, LoRA | None):
             raise TypeError(f"lora must be a LoRA(rank=8, ...), got {self.lora!r}")
 

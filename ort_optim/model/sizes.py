@@ -7,7 +7,7 @@ and it would keep the parts of a whole layer alive.
 from __future__ import annotations
 
 from collections.abc import Container, Hashable, Sequence
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 import onnx
@@ -41,6 +41,11 @@ def measured_once(
         if rest:
             return vector(first).equals(1).where(vector(rest), vector(first))
         name, axis = shapes.origins[first]
+        if concat := body.writer(name, "Concat", past=()):  # As of a cache and the new keys.
+            parts = [(shapes.dims(own) or [None] * (axis + 1))[axis] for own in concat.proto.input]
+            is_along = concat.attributes["axis"] % len(shapes.dims(name) or [0]) == axis
+            if is_along and all(map(is_at_hand, parts)):
+                return reduce(Tensor.__add__, map(vector, parts))
         return body.tensor(name).op("Shape", start=axis, end=axis + 1)
 
     @cache

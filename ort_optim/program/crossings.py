@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate, pairwise
 from typing import TypeAlias
 
@@ -44,8 +45,9 @@ def _data(node: onnx.NodeProto) -> list[str]:
     return node.input[:1] if is_shaped else [name for name in node.input if name]
 
 
-def with_sound_indices(body: Body, data: Collection[str]) -> None:
+def with_sound_indices(body: Body, inputs: Collection[str]) -> None:
     """Have the host refuse a bad index, and the device spread indices out where that is needed."""
+    data = (name for name in inputs if body.tensor(name).dtype.name not in _STORED[2:])
     from_batch = edges.computed_from(body.recorder.nodes, data)
 
     def narrowed(name: str, node: View) -> Tensor:
@@ -67,7 +69,10 @@ def with_sound_indices(body: Body, data: Collection[str]) -> None:
 
     def rule(node: View) -> Tensor | None:
         name = node.proto.input[1]
-        is_ours = node.input(1).dtype == np.int32 and name not in from_batch
+        source = cast.x.dtype if (cast := node.source(1, "Cast")) else None
+        rows = (node.known_dims() or ())[:1]
+        is_code = source == np.bool_ or (source == np.uint8 and rows == (256,))
+        is_ours = node.input(1).dtype == np.int32 and (is_code or name not in from_batch)
         if is_ours or node.x.dtype == np.int64 or body.shapes.constant(name) is not None:
             return None
         copy, result = nodes.copy(node.proto), node.recorder.fresh("indexed", node.y.dtype)
@@ -186,40 +191,41 @@ class Crossings:
         crossing[stage, False].setdefault(inner, []).append((last, 0))
 
     def _cross(self, readers: _Readers, there: bool) -> None:
-        """Join those values on their own side, and part them again on the other.
-
-        The host's side is in float64, so that the provider has no claim to it.
-        """
-        values = [self._body.tensor(name) for name in readers]
-        own, other = (np.float64, np.float32) if there else (np.float32, np.float64)
-        parts = [part for x in values for part in _as_floats(x, own)]
-        joined = self._recorder.op("Concat", *parts, axis=0).cast(other)
+        """Join those values on their own side, and part them again on the other."""
+        recorder, values = self._recorder, [self._body.tensor(name) for name in readers]
+        with self._recording(on_host=there):
+            parts = [part for x in values for part in _as_floats(x, there)]
+            joined = recorder.op("Concat", *parts, axis=0)
+            shapes, sizes = ([x.op("Shape") for x in own] for own in (values, parts))
         if there:  # ORT would keep a node on the host if all that it reads is there, or is small.
             joined = joined.op("Concat", np.zeros(256, np.float32), axis=0)
-        sizes = (x.op("Shape") for x in parts)
-        ends = accumulate(sizes, initial=self._recorder.constant([0], np.int64))
-        pieces = iter([joined.op("Slice", *span) for span in pairwise(ends)])
-        for x in values:
-            shape = x.op("Shape")
-            self.on_host += self._recorder.nodes[-1:] * (there and self._fits(x.name))
-            value = next(pieces).op("Reshape", shape, allowzero=1)
-            if x.dtype.name in _INTEGERS:
-                high = next(pieces).op("Reshape", shape, allowzero=1)
+        spans = pairwise([*accumulate(sizes, initial=recorder.constant([0], np.int64))])
+        with self._recording(on_host=not there):
+            for x, shape in zip(values, shapes, strict=True):
+                value, *high = (
+                    joined.op("Slice", *next(spans)).op("Reshape", shape, allowzero=1)
+                    for _ in range(1 + (x.dtype.name in _INTEGERS))
+                )
                 whole = np.uint32 if there else np.int64
-                value = high.cast(whole) * _HALF_WORD + value.cast(whole)
-            value = value.cast(np.int32 if x.dtype == np.int64 else x.dtype)
-            for node, index in readers[x.name]:
-                is_long = x.dtype == np.int64 and (not there or node.op_type.endswith("ND"))
-                node.input[index] = (value.cast(np.int64) if is_long else value).name
+                value = high[0].cast(whole) * _HALF_WORD + value.cast(whole) if high else value
+                value = value.cast(np.int32 if x.dtype == np.int64 else x.dtype)
+                for node, index in readers[x.name]:
+                    is_long = x.dtype == np.int64 and (not there or node.op_type.endswith("ND"))
+                    node.input[index] = (value.cast(np.int64) if is_long else value).name
+
+    @contextmanager
+    def _recording(self, on_host: bool) -> Iterator[None]:
+        start = len(self._recorder.nodes)
+        yield
+        if on_host:
+            new = self._recorder.nodes[start:]
+            self.on_host += [n for n in new if n.op_type not in ("Constant", "Mod", "Mul", "Div")]
 
 
-def _as_floats(x: Tensor, dtype: type) -> list[Tensor]:
+def _as_floats(x: Tensor, on_host: bool) -> list[Tensor]:
     """An integer becomes the two halves of its low 32 bits."""
     halves = [x]
     if x.dtype.name in _INTEGERS:
-        if dtype is np.float64:
-            word = (x if x.dtype == np.int64 else x.cast(dtype).cast(np.int64)) % _HALF_WORD**2
-        else:
-            word = x.cast(np.uint32)
+        word = x.cast(np.int64) % _HALF_WORD**2 if on_host else x.cast(np.uint32)
         halves = [word - word // _HALF_WORD * _HALF_WORD, word // _HALF_WORD]
-    return [half.cast(dtype).op("Reshape", [-1]) for half in halves]
+    return [half.cast(np.float32).op("Reshape", [-1]) for half in halves]

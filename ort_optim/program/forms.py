@@ -98,6 +98,23 @@ def _all_ids(node: View) -> Tensor | None:
     return node.x if UP_TO_THE_LAST_BAG in node.proto.name else None
 
 
+def _padded_integers(node: View) -> Tensor | None:
+    """In two halves, each of which float64 holds exactly."""
+    if node.x.dtype.kind != "i":
+        return None
+    value = node.input(2) if node.has(2) else node.recorder.constant(0, np.int64)
+    whole = [x.cast(np.int64) for x in (node.x, value)]
+    halves = [x // 2**31 for x in whole], [x - x // 2**31 * 2**31 for x in whole]
+    axes = [node.input(3)] if node.has(3) else []
+    high, low = (
+        x.cast(np.float64)
+        .op("Pad", node.input(1), fill.cast(np.float64), *axes, **node.attributes)
+        .cast(np.int64)
+        for x, fill in halves
+    )
+    return (high * 2**31 + low).cast(node.x.dtype)
+
+
 _RECURRENT = ("RNN", "GRU", "LSTM")
 _ON_ANY_GPU: Forms = {
     "LpPool": _lp_pool,
@@ -105,7 +122,12 @@ _ON_ANY_GPU: Forms = {
     "MatMulInteger": _integer_product,
 }
 _WITHOUT_LOOPS: Forms = {"Scan": _unrolled, **dict.fromkeys(_RECURRENT, _recurrent)}
-ON_CUDA: Forms = {**_ON_ANY_GPU, "Slice": _all_ids, **dict.fromkeys(_RECURRENT, _beyond_cudnn)}
+ON_CUDA: Forms = {
+    **_ON_ANY_GPU,
+    "Slice": _all_ids,
+    "Pad": _padded_integers,
+    **dict.fromkeys(_RECURRENT, _beyond_cudnn),
+}
 CAPTURED: Forms = {**ON_CUDA, **_WITHOUT_LOOPS}
 
 
@@ -179,6 +201,11 @@ def _space_to_depth(node: View) -> Tensor:
     return blocks.op("Reshape", node.op("Concat", [0, -1], rows, columns, axis=0))
 
 
+def _compress(node: View) -> Tensor | None:
+    places = node.input(1).op("NonZero", dtype=np.int64).op("Reshape", [-1])
+    return node.x.op("Gather", places, **node.attributes) if node.attributes else None
+
+
 def _total(node: View) -> Tensor:
     first, *others = node.inputs
     total = sum(others, first)
@@ -195,6 +222,7 @@ ON_WEBGPU: Forms = {
     "ConstantOfShape": _fill,
     "LogSoftmax": _log_softmax,
     "MaxPool": _max_pool,
+    "Compress": _compress,
     "SpaceToDepth": _space_to_depth,
     "Size": lambda node: size_of(node.x.op("Shape")),
     "Or": lambda node: ~(~node.x & ~node.input(1)),

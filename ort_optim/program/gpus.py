@@ -10,7 +10,6 @@ import onnx
 import onnx.inliner
 
 from ort_optim.ir import edges, nodes
-from ort_optim.model.bags import UP_TO_THE_LAST_BAG
 from ort_optim.model.body import Body
 from ort_optim.model.lowering import opset_of
 from ort_optim.model.shapes import Shapes
@@ -20,6 +19,7 @@ from ort_optim.program import forms
 from ort_optim.program.crossings import Crossings, with_sound_indices
 from ort_optim.recorder import Recorder
 
+_MIXING = ("Add", "Sub", "Mul", "Div", "Concat", "Equal", "Less", "Greater", "Where", "Min", "Max")
 _MOST_NAMES = 1400  # ORT takes a list of 8,192 characters. Further nodes just cost copies.
 
 
@@ -40,15 +40,26 @@ class Fitted:
 def for_cuda(model: onnx.ModelProto, fixed: Mapping[str, Sequence[int]] | None = None) -> Fitted:
     """With the `fixed` shapes of its inputs it computes no sizes, and so can be captured."""
     graph, table = model.graph, forms.ON_CUDA if fixed is None else forms.CAPTURED
-    for value in (value for value in graph.input if fixed and value.name in fixed):
-        kind = value.type.tensor_type.elem_type
-        value.type.CopyFrom(onnx.helper.make_tensor_type_proto(kind, (fixed or {})[value.name]))
-    if any(node.op_type in table and node.op_type != "Slice" for node in graph.node) or any(
-        UP_TO_THE_LAST_BAG in node.name for node in graph.node
-    ):
-        nodes.replace_all(graph, _in_forms(model, table).recorder.nodes)
-        _name_apart(graph.node)
-    tensors = edges.computed_from(graph.node, (value.name for value in graph.input))
+    for value in graph.input:
+        if fixed and value.name in fixed:
+            kind = value.type.tensor_type.elem_type
+            value.type.CopyFrom(onnx.helper.make_tensor_type_proto(kind, fixed[value.name]))
+    body, inputs = _in_forms(model, table), {value.name for value in graph.input}
+    kept = body.pruned([value.name for value in graph.output])
+    tensors, recorder = edges.computed_from(kept, inputs), body.recorder
+    sizes = {n.output[0] for n in kept if n.op_type != "Constant"} - tensors
+    recorder.nodes = []
+    for node in kept:
+        # ORT leaves a node on the CPU if it reads only sizes and the graph's own inputs.
+        if node.op_type in _MIXING and not sizes.isdisjoint(node.input):
+            given = [body.tensor(name) for name in node.input]
+            node.input[:] = [
+                (x.op("Max") if x.name in inputs and x.dtype.kind in "if" else x).name
+                for x in given
+            ]
+        recorder.nodes.append(node)
+    _name_apart(recorder.nodes)
+    nodes.replace_all(graph, recorder.nodes)
     return Fitted(model, {n.name for n in edges.walk(graph.node) if n.output[0] in tensors})
 
 
@@ -57,7 +68,7 @@ def for_webgpu(model: onnx.ModelProto, in_place: bool = False) -> Fitted:
     model = onnx.inliner.inline_local_functions(model)
     graph, body = model.graph, _in_forms(model, forms.ON_WEBGPU)
     inputs, outputs = ([value.name for value in side] for side in (graph.input, graph.output))
-    with_sound_indices(body, [name for name in inputs if body.tensor(name).dtype.kind in "iu"])
+    with_sound_indices(body, inputs)
     body.recorder.nodes = measured_once(body, body.pruned(outputs), outputs, inputs)
     for node in body.recorder.nodes:
         if node.output[0] not in body.writers:
@@ -67,6 +78,7 @@ def for_webgpu(model: onnx.ModelProto, in_place: bool = False) -> Fitted:
         writer = body.writer(name, "ScatterND")
         if not writer and body.shapes.rank(name) and body.tensor(name).dtype != np.int64:
             _write_through_a_copy(body, name)
+    body.recorder.nodes = edges.in_order(body.recorder.nodes)
     _name_apart(body.recorder.nodes)
     crossings = Crossings(body, inputs, outputs)
     placed, on_host = crossings.record(), []

@@ -3,7 +3,7 @@
 params/NAME, buffers/NAME   trained weights, and all others
 state/SLOT/NAME             a rule's state
 data/NAME                   an input of the model, a target or a sample weight
-step, seed, batches, loss_scale, learning_rate/N, momentum/N
+step, seed, batches, loss_scale, scaler, learning_rate/N, momentum/N
 pending/...                 gradients on their way to a step; see `accumulation.py`
 status, loss, losses, prediction
 """
@@ -33,7 +33,8 @@ class KeyedGraph:
     """A model to run. `inputs` and `outputs` give a key for each of its names.
 
     `terms` names the terms of the loss whose pending gradients it gives. `lent` has the
-    gradients that are no inputs, as `step_operator.lent` lists them.
+    gradients that are no inputs, as `step_operator.lent` lists them. With `tf32`, a GPU's
+    float32 products may round their operands to that type.
     """
 
     model: onnx.ModelProto
@@ -42,6 +43,7 @@ class KeyedGraph:
     faults: Faults = field(default_factory=Faults)
     terms: tuple[str, ...] = ()
     lent: Sequence[tuple[str, str]] = ()
+    tf32: bool = False
 
 
 def data_key(name: str) -> str:
@@ -61,7 +63,7 @@ def keyed_step(
     """A graph that updates weights. `keys` are for the names that its contract leaves out."""
     contract, keys = read_contract(model), dict(keys or {})
     keys |= {name: role for role, name in contract["inputs"].items()}
-    keys[contract["status"]] = "status"
+    keys |= {contract["status"]: "status", contract.get("scaler", ""): "scaler"}
     for number, group in enumerate(contract["groups"]):
         keys |= {name: f"{role}/{number}" for role, name in group["inputs"].items()}
     lent = contract.get("lent", {"input": "", "arrays": []})
@@ -160,7 +162,9 @@ class GraphBuilder:
         model = make_model(graph, self.functions.protos)
         if self._forward:
             match_opsets(model, self._forward.model)
-        return KeyedGraph(model, {name: key for name, (key, _) in inputs.items()}, keys, faults)
+        given = {name: key for name, (key, _) in inputs.items()}
+        tf32 = self._forward is not None and self._forward.training.precision != "float32"
+        return KeyedGraph(model, given, keys, faults, tf32=tf32)
 
 
 def match_opsets(step: onnx.ModelProto, forward: onnx.ModelProto) -> None:

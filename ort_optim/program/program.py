@@ -17,6 +17,7 @@ from ort_optim.graph.build import StepGraph
 from ort_optim.graph.checks import StepOptions
 from ort_optim.graph.groups import Group
 from ort_optim.graph.params import GradientKind, Param, with_any_rows
+from ort_optim.graph.scaler import adapted
 from ort_optim.ir import edges
 from ort_optim.model.body import checks_of
 from ort_optim.model.randomness import step_key
@@ -101,7 +102,8 @@ class Program:
         model = graph.finish(loss, self.stack, training=training)
         model.graph.value_info.extend(result.declared)
         match_opsets(model, forward.model)
-        return keyed_step(model, keys, [check for _, check in result.checks])
+        step = keyed_step(model, keys, [check for _, check in result.checks])
+        return replace(step, tf32=forward.training.precision != "float32")
 
     def accumulate(self, carry: bool = True, terms: bool = False) -> KeyedGraph:
         """Add a micro-batch's gradients to the pending ones, or without `carry` to nothing."""
@@ -110,6 +112,9 @@ class Program:
         sums.add(recorded)
         names = [name for name in self.objective.forward.trainable if name in self.trained]
         status = sums.status(recorded, names) if self.options.finite else None
+        if status is not None and self.options.adaptive:
+            scaler = builder.input("scaler", np.float32, [2])
+            builder.output("scaler", adapted(scaler, status, recorded.loss, is_a_step=False))
         return replace(builder.finish(recorded.checks, names, status), terms=tuple(recorded.terms))
 
     def gradients(self) -> KeyedGraph:

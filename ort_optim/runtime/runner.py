@@ -42,8 +42,9 @@ class Runner:
     ) -> Runner:
         """Open a session for `graph`, and keep its runner in `sessions`, under `key`."""
         return sessions.open(
-            key, graph.model, lambda s: Runner(s, sessions.device, graph, on_device), pool=pool
-        )
+            key, graph.model, lambda s: Runner(s, sessions.device, graph, on_device), pool=pool,
+            tf32=graph.tf32,
+        )  # fmt: skip
 
     def run(self, values: Mapping[str, Array], wanted: Collection[str] | None = None) -> Results:
         """All of its outputs, or those `wanted` that it has. The caller acts on the status."""

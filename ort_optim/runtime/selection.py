@@ -49,11 +49,13 @@ def choose_library(wanted: str, device: Device, groups: Sequence[Group]) -> kern
 
 
 @functools.cache
-def check_precision(precision: str, library: kernels.Library | None) -> None:
-    """Warn, once a process, if the CPU will compute in float32 instead."""
-    if precision == "float32":
+def check_precision(precision: str, device: str, library: kernels.Library | None) -> None:
+    """Warn, once a process, if that kind of device will compute in float32 instead."""
+    if precision == "float32" or device == "cuda":
         return
-    if library is None:
+    if precision != "bfloat16" or device != "cpu":
+        reason = f"is not for device={device!r}"
+    elif library is None:
         reason = "needs the fused kernels"
     elif not library.function("has_bfloat16", "")():
         reason = "needs AVX-512 BF16, AMX or Arm's BFMMLA, which this processor or build lacks"

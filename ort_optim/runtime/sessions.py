@@ -32,6 +32,12 @@ ROOMY = 16
 BUDGET, _SHARE = 1 << 14, 16
 
 
+def _on_the_cpu(fitted: gpus.Fitted, session: Any) -> str:
+    """The operators for which a GPU's session takes tensors to the host."""
+    on_cpu = ort.nodes_on_the_cpu(session) if fitted.on_data else {}
+    return listed(sorted({kind for name, kind in on_cpu.items() if name in fitted.on_data}))
+
+
 class Sessions:
     """Opens ORT's sessions as they are needed, and keeps them.
 
@@ -80,6 +86,7 @@ class Sessions:
         *,
         pool: bool,
         capture: Mapping[str, Sequence[int]] | None = None,
+        tf32: bool = False,
     ) -> T:
         """Keep `make(session)` under `key`.
 
@@ -103,11 +110,10 @@ class Sessions:
                     node.attribute.extend(told)
         cost = _SHARE + len(model.graph.input)
         self._make_room(pool, cost)
-        session = self._session(fitted, pool, capture is not None)
-        on_cpu = ort.nodes_on_the_cpu(session) if fitted.on_data else {}
-        if stray := sorted({kind for name, kind in on_cpu.items() if name in fitted.on_data}):
+        session = self._session(fitted, pool, capture is not None, tf32)
+        if stray := _on_the_cpu(fitted, session):
             self._warn(
-                f"{self.device} cannot run this model's {listed(stray)}, so each step copies "
+                f"{self.device} cannot run this model's {stray}, so each step copies "
                 "tensors to the host and back"
             )
         made = make(session)
@@ -139,9 +145,9 @@ class Sessions:
             # Dropping the oldest would drop every session of a cycle just before its turn.
             del others[self._chance.choice(list(others))]
 
-    def _session(self, fitted: gpus.Fitted, pool: bool, capture: bool) -> Any:
+    def _session(self, fitted: gpus.Fitted, pool: bool, capture: bool, tf32: bool) -> Any:
         path = None if self.library is None else self.library.path
-        provider, options = self.device.provider(capture)
+        provider, options = self.device.provider(capture, tf32)
         if fitted.on_host:
             options["forceCpuNodeNames"] = "\n".join(fitted.on_host)
         try:
@@ -155,6 +161,8 @@ class Sessions:
                     pool or len(self._others) < ROOMY,
                 )
         except Exception as error:  # ORT's errors share no other base.
-            if capture and "capture" in str(error):
-                raise ValueError(f"cuda_graph=True cannot capture this step: {error}") from error
-            raise
+            if not (capture and "capture" in str(error)):
+                raise
+            stray = _on_the_cpu(fitted, self._session(fitted, pool, False, tf32))
+            reason = f"the CPU runs its {stray}" if stray else error
+            raise ValueError(f"cuda_graph=True cannot capture this step: {reason}") from error

@@ -120,6 +120,7 @@ class StepRunner:
         """Run on the data that was fed, inside `Store.writing`. Returns (applied, loss)."""
         store, binding = self._store, self.binding
         counter, scale = store.counter, store.loss_scale if scaled else 1.0
+        store.scalars.scaler = [store.loss_scale, store.streak]
         try:
             rates = store.rates.at(counter.settled)
             if store.device.kind == "cpu":
@@ -142,6 +143,8 @@ class StepRunner:
             binding.release()
             self._on_loan.clear()
         status, loss = self._settle() if store.tensors.versioned else counter.settle()
+        if self.options.adaptive and store.rescale(store.scalars.scaler):
+            return False, loss
         if not status:
             return True, loss
         number, cause = divmod(status, STATUS_BASE)
@@ -204,4 +207,5 @@ def open_step(
         lambda session: StepRunner(store, options, session, graph, capture),
         pool=pool and not capture,
         capture=shapes if capture else None,
+        tf32=graph.tf32,
     )

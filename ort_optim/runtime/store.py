@@ -105,7 +105,7 @@ class Store:
         self._busy = threading.Lock()
         self.device, self.options = device, options
         self.set_seed(seed)
-        self.loss_scale = 1.0
+        self.loss_scale, self.streak = 1.0, 0  # See graph/scaler.py.
         if loss_scale is not None:
             self.set_loss_scale(loss_scale)
         weights = adopt_weights(params, device, storage.homes)
@@ -207,6 +207,13 @@ class Store:
             raise error
         self.skipped_steps += 1
         _log.info("step %d skipped: %s", self.counter.settled + 1, error)
+
+    def rescale(self, scaler: Iterable[float]) -> bool:
+        """Take up the scaler that a graph gave. Returns whether that skipped its batch."""
+        (scale, streak), before = scaler, self.loss_scale
+        self.loss_scale, self.streak = float(scale), int(streak)
+        self.skipped_steps += (overflowed := self.loss_scale < float(np.float32(before)))
+        return overflowed
 
     def set_seed(self, seed: int) -> None:
         self.seed = arguments.integer("seed", seed, at_most=2**32 - 1)

@@ -18,7 +18,7 @@ from ort_optim.program import accumulation
 from ort_optim.program.graphs import data_key
 from ort_optim.program.program import Program
 from ort_optim.runtime import updates
-from ort_optim.runtime.gradients import Array
+from ort_optim.runtime.gradients import Array, SparseGrad, on_host
 from ort_optim.runtime.journal import Journal
 from ort_optim.runtime.pending import NOTHING_PENDING, Pending, as_gradients
 from ort_optim.runtime.runner import Results, Runner
@@ -116,13 +116,14 @@ class Engine:
         plan, pending = batch.plan, self.store.pending()
         runner: Runner = self.sessions.get(key := self.graph_key(role, plan)) or Runner.open(
             self.sessions, key, getattr(self.program(plan), role)(),
-            ("pending/", "buffers/") if role == "accumulate" else (),
+            () if role in EVALUATIONS else ("pending/", "buffers/")[: 1 + (role == "accumulate")],
         )  # fmt: skip
         values = self.values(batch.feeds, plan.data.rows, slow, journal) | self.scalars()
         if role == "accumulate":
             values |= self._sums_so_far(runner, pending)
         results = runner.run(values)
-        if status := int(results.get("status", 0)):
+        is_skipped = "scaler" in results and self.store.rescale(results["scaler"])
+        if (status := int(results.get("status", 0))) and not is_skipped:
             self.store.refuse(runner.faults.error(status, float(results["loss"])), status)
         self.note_losses(plan, results["losses" if "losses" in results else "loss"])
         return results
@@ -175,6 +176,10 @@ class Engine:
             results = self.run("gradients", batch, journal=journal)
             grads = as_gradients(results)
             if journal:
+                for name in grads.keys() & store.keys:  # Their ids are on the host.
+                    grads[name] = SparseGrad(
+                        *map(on_host, (grads[name].indices, grads[name].values))
+                    )
                 grads = self.outside.by_ids(grads, batch.feeds, batch.plan.data.rows)
         statistics = statistics_of(results)  # They wait until these gradients are applied.
         if statistics and all(np.isfinite(values).all() for values in statistics.values()):
@@ -241,6 +246,7 @@ class Engine:
             "batches": np.array(store.pending().batches, np.int64),
             "step": np.array(store.step_count() + 1, np.int64),
             "loss_scale": np.array(store.loss_scale, np.float32),
+            "scaler": np.array([store.loss_scale, store.streak], np.float32),
         }
 
     def values(

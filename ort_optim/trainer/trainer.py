@@ -21,6 +21,7 @@ from ort_optim.devices import ort
 from ort_optim.devices.base import Device
 from ort_optim.graph.checks import StepOptions
 from ort_optim.graph.groups import Rules
+from ort_optim.graph.scaler import FIRST_SCALE
 from ort_optim.model.adapters import LoRA
 from ort_optim.model.notes import lora_scales
 from ort_optim.model.recovery import Forward
@@ -60,7 +61,7 @@ class Trainer(Controls):
     accumulate: how many calls of `step` make one update.
     lora: train low-rank adapters, and leave the model's own weights frozen.
     recompute: keep only each block's input for the backward pass, and compute the rest again.
-    precision: of the products in training: `"float32"` or `"bfloat16"`. Weights keep their types.
+    precision: of the products in training: `"float32"`, `"tf32"`, `"bfloat16"` or `"float16"`.
     frozen: names or globs of initializers not to train.
     trainable: initializers or `Constant` nodes to train although they look like constants.
     train_only: train none but these; `frozen` still subtracts.
@@ -128,7 +129,11 @@ class Trainer(Controls):
         state: Mapping[str, Mapping[str, Any]] | None = None,
     ) -> None:
         given: dict[str, Any] = {name: value for name, value in locals().items() if name != "self"}
-        options, opened = StepOptions(nonfinite, clip_norm, clip_value), open_device(device)
+        opened = open_device(device)
+        computing = "cuda" if opened.kind == "cpu" and self._has_a_gpu(opened) else opened.kind
+        adaptive = (precision, computing) == ("float16", "cuda")
+        options = StepOptions(nonfinite, clip_norm, clip_value, adaptive=adaptive)
+        loss_scale = FIRST_SCALE if adaptive and loss_scale is None else loss_scale
         model_options = ModelOptions(
             frozen=frozen, trainable=trainable, train_only=train_only, untie=untie, dense=dense,
             batch_norm=batch_norm, negative_ids=negative_ids, lora=lora, recompute=recompute,
@@ -147,7 +152,7 @@ class Trainer(Controls):
         placed = bool(table_options) or self._SHARDED
         forward = prepared(
             model, model_options, loadable=True, seed=seed, lazily=placed, infer=ort.output_types,
-            device=self._computing(opened),
+            device=computing,
             whole_sequences=any(own.kind == "next_token" for own in as_losses(loss)),
         )  # fmt: skip
         forward = with_inputs_of(forward, loss)
@@ -208,8 +213,7 @@ class Trainer(Controls):
         for name in homes:  # From here on, only its shape and type are asked for.
             weights[name] = np.broadcast_to(np.zeros((), weights[name].dtype), weights[name].shape)
         library = choose_library(kernels, opened, store.groups)
-        if not self._has_a_gpu(opened):
-            check_precision(precision, library)
+        check_precision(precision, computing, library)
         sessions = Sessions(opened, library, threads, cuda_graph, pools=_POOLS)
         self._store, self._sessions, self._forward = store, sessions, forward
 
@@ -231,9 +235,6 @@ class Trainer(Controls):
 
     def _has_a_gpu(self, opened: Device) -> bool:
         return opened.kind != "cpu"
-
-    def _computing(self, opened: Device) -> str:
-        return "cuda" if opened.kind == "cpu" and self._has_a_gpu(opened) else opened.kind
 
     def _storage(self, placement: Placement) -> Storage:
         return Storage(placement.homes())

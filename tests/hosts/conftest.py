@@ -98,6 +98,20 @@ def proxy(installed, chromium):
 
 
 @pytest.fixture(scope="session")
+def webgpu(installed, chromium):
+    """A browser that trains on its software adapter."""
+    return through("node", ROOT / "hosts/js/test/chromium.js", installed, "webgpu", env=chromium)
+
+
+@pytest.fixture(scope="session")
+def native_node(installed):
+    # Its install script would fetch CUDA's provider.
+    options = "--prefer-offline", "--no-audit", "--ignore-scripts"
+    run("npm", "install", *options, "onnxruntime-node", cwd=installed)
+    return through("node", "in-node.js", "native", cwd=installed)
+
+
+@pytest.fixture(scope="session")
 def cpp(cpp_build):
     # ONNX Runtime keeps some memory until the process ends.
     (cpp_build / "leaks").write_text("leak:libonnxruntime.so\n")
@@ -134,9 +148,7 @@ def pytest_generate_tests(metafunc):
     """Each host is built once, by the one process that runs its tests."""
     if "host" in metafunc.fixturenames:
         names = getattr(metafunc.function, "hosts", ("node", "cpp"))
-        groups = [
-            pytest.mark.xdist_group("js" if n in ("node", "browser", "proxy") else n) for n in names
-        ]
+        groups = [pytest.mark.xdist_group(n if n in ("cpp", "arm64") else "js") for n in names]
         params = [
             pytest.param(name, marks=group) for name, group in zip(names, groups, strict=True)
         ]

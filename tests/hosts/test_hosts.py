@@ -1,5 +1,6 @@
 """The JavaScript and C++ hosts beside PyTorch's records, and beside `Trainer`."""
 
+import functools
 import json
 import os
 import re
@@ -16,6 +17,7 @@ from small_models import normal, parse, tiny_gradients
 from table_models import assert_alike, ratings, recommender, served
 
 import ort_optim as oo
+from ort_optim.bundle import web
 from ort_optim.cli import main
 
 pytestmark = pytest.mark.slow
@@ -35,6 +37,14 @@ def everywhere(test):
     return test
 
 
+def also(*hosts):
+    def mark(test):
+        test.hosts = (*getattr(test, "hosts", ("node", "cpp")), *hosts)
+        return test
+
+    return mark
+
+
 def recorded(name):
     """The calls of a case, and what PyTorch gave for them."""
     arrays = np.load(DATA / f"cases/{name}.npz")
@@ -48,6 +58,7 @@ def recorded(name):
     return calls, [*arrays["losses"], part("weights"), arrays["prediction"]]
 
 
+@also("webgpu")
 @everywhere
 def test_the_recorded_cases(host, tmp_path):
     calls, expected = [], []
@@ -73,6 +84,12 @@ def test_the_recorded_cases(host, tmp_path):
         trainer.load(tmp_path / f"{name}.c")
         assert_agree(in_python(trainer, own[-2:]), results[-2:], 3e-4)
         assert_agree(served(tmp_path / f"{name}.m", own[-1]["inputs"]), results[-1], 3e-4)
+
+
+@pytest.mark.xdist_group("js")
+def test_adapters_at_4_bits_train_on_webgpu(webgpu, monkeypatch, tmp_path):
+    host = functools.partial(webgpu, folder=tmp_path)
+    test_a_language_model_of_4_bits_takes_ids_alone(host, "q4", monkeypatch, tmp_path)
 
 
 @pytest.mark.parametrize("form", ["genai", "q4f16"])
@@ -158,6 +175,13 @@ FEATURES = {
 }  # fmt: skip
 
 
+@pytest.mark.xdist_group("js")
+@pytest.mark.parametrize("feature", ["those, accumulated", "sweeps"])
+def test_a_run_passes_between_python_and_webgpu(webgpu, feature, tmp_path, monkeypatch):
+    monkeypatch.setattr(web, "LARGEST_ON_GPU", 100)  # One table stays on the host.
+    test_a_run_passes_between_python_and_a_host(lambda c: webgpu(c, tmp_path), feature, tmp_path)
+
+
 @pytest.mark.parametrize("feature", FEATURES)
 def test_a_run_passes_between_python_and_a_host(host, feature, tmp_path):
     model, rules, options, batch = FEATURES[feature]
@@ -189,6 +213,7 @@ def test_a_host_takes_the_steps_that_python_takes(host, name, accumulate, tmp_pa
     routes.assert_equal_to_the_plain_step(results, case)
 
 
+@also("webgpu", "native_node")
 def test_rates_weights_and_a_bundle_from_the_middle_of_a_run(host, tmp_path):
     rules = {
         "items": oo.EnsembleRowwiseAdagrad(lr=0.1, **ENSEMBLE),
@@ -216,6 +241,13 @@ def test_rates_weights_and_a_bundle_from_the_middle_of_a_run(host, tmp_path):
     other.load(tmp_path / "c")
     assert_alike(other, trainer, 1e-4)
     assert other.get_learning_rate() == 0.25
+
+
+@pytest.mark.xdist_group("js")
+@pytest.mark.parametrize("name", ["webgpu", "native_node"])
+def test_other_runtimes_refuse_alike(name, request, tmp_path):
+    host = functools.partial(request.getfixturevalue(name), folder=tmp_path)
+    test_a_refused_call_names_its_cause_and_changes_nothing(host, {}, tmp_path)
 
 
 @pytest.mark.parametrize("options", [{}, {"accumulate": 2}, {"dense": ["*s"]}])
@@ -351,9 +383,9 @@ def test_a_damaged_bundle_is_refused(host, tmp_path):
         "truncated": lambda data: data[:-9],
         "read": None,
     }
-    cases = [
-        (name, *edit) for name in ("manifest.json", *manifest["files"]) for edit in edits.items()
-    ]
+    # JavaScript fetches only the graphs that it runs.
+    names = [n for n in ("manifest.json", *manifest["files"]) if not re.match("webgpu|nat|avx", n)]
+    cases = [(name, *edit) for name in names for edit in edits.items()]
     newer = json.dumps(manifest | {"version": 2}).encode()
     for name, message, edit in [
         *cases,

@@ -40,6 +40,15 @@ def call_in_bfloat16(request, tmp_path_factory):
     return functools.partial(native_hosts.call, host, bfloat16=1)
 
 
+@pytest.fixture(
+    scope="module", params=native_hosts.each_on_one_process([*TARGETS, "cuda-stand-in", "gpu"])
+)
+def call_anywhere(request, tmp_path_factory):
+    """For the kernels that CUDA has too."""
+    host = native_hosts.command_for(request.param, tmp_path_factory)
+    return functools.partial(native_hosts.call, host)
+
+
 def rounded(array):
     return torch.tensor(array).bfloat16().double().numpy()
 
@@ -184,12 +193,12 @@ def test_what_a_product_does_on_the_way(call, name):
         assert_near(results[1], expected, 1e-5)
 
 
-def test_softmax_gradient(call):
+def test_softmax_gradient(call_anywhere):
     x = normal(np.random.default_rng(0), 3, 4, 37)
     y, g, [dx] = in_pytorch(lambda x: x.softmax(-1), [x], np.random.default_rng(1))
     y = np.float32(y.detach())
     y[0, 0], dx[0, 0] = np.nan, 0
-    assert_near(call("SoftmaxGradient", [y, g], [x.shape])[0], dx, 1e-5)
+    assert_near(call_anywhere("SoftmaxGradient", [y, g], [x.shape])[0], dx, 1e-5)
 
 
 def test_activations(call):
@@ -202,15 +211,23 @@ def test_activations(call):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
 @pytest.mark.parametrize("width", [3, 64, 181])
-def test_lookups(call, dtype, width):
+def test_lookups_side_by_side(call_anywhere, dtype, width):
     random = np.random.default_rng(0)
     table, ids = normal(random, 9, width).astype(dtype), random.integers(-9, 9, 40)
     weights, offsets, rows = normal(random, 40), [0, 0, 7, 8, 40], np.float32(table)[ids]
     expected = [(rows * weights[:, None])[slice(*offsets[i : i + 2])].sum(0) for i in range(4)]
-    assert_near(call("LookupBags", [table, ids, offsets, weights], [(4, width)])[0], expected, 1e-5)
-    call("LookupBags", [table, ids, [-5, 2**40, 3]], [(2, width)])  # It stays within its arrays.
-    if dtype == "float32":
-        assert_near(call("Lookup", [table, ids], [rows.shape])[0], rows, 0)
+    sums = functools.partial(call_anywhere, "LookupBags")
+    assert_near(sums([table, ids, offsets, weights], [(4, width)])[0], expected, 1e-5)
+    sums([table, ids, [-5, 2**40, 3]], [(2, width)])  # It stays within its arrays.
+    dense, parts = normal(random, 4, 4), {"parts": 3, "part0.inputs": 1, "part1.inputs": 4}
+    inputs = [dense, table, ids, offsets, weights, table, ids[:4]]
+    [joined] = sums(inputs, [(4, 4 + 2 * width)], **parts, **{"part2.inputs": 2})
+    assert_near(joined, np.hstack([dense, expected, rows[:4]]), 1e-5)
+
+
+def test_lookups_check_their_ids(call):
+    table, ids, width = normal(np.random.default_rng(0), 9, 181), [8, -9, 3], 181
+    assert_near(call("Lookup", [table, ids], [(3, width)])[0], table[ids], 0)
     with pytest.raises(AssertionError, match="idx=9"):
         call("LookupBags", [table, [9], [0, 1]], [(1, width)])
 

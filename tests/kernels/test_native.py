@@ -19,7 +19,9 @@ from ort_optim.graph.build import optimizer_step
 from ort_optim.graph.checks import StepOptions
 from ort_optim.graph.groups import assign_groups
 
-TARGETS = [*native_hosts.CPUS, "cuda-stand-in", "gpu", *(f"{c}+Step" for c in native_hosts.CPUS)]
+TARGETS = [
+    t + whole for t in (*native_hosts.CPUS, "cuda-stand-in", "gpu") for whole in ("", "+Step")
+]
 
 
 @pytest.fixture(scope="module", params=native_hosts.each_on_one_process(TARGETS))
@@ -33,6 +35,7 @@ def host(request, tmp_path_factory):
         if whole:
             groups = assign_groups({name: param.shape for name, param in params.items()}, rules)
             fused = kernels.load("cpu").operators
+            fused -= set() if target in native_hosts.CPUS else {"Lookup"}  # A GPU takes no loans.
             model = optimizer_step(params, groups, StepOptions(**options), fused)
         return Driver(model, weights, native_hosts.runner(model, *command))
 
@@ -63,7 +66,7 @@ def test_rules(host, rule):
 
 @pytest.mark.parametrize("kind", list(KINDS)[1:])
 def test_odd_widths_and_an_empty_batch(host, kind):
-    specs = {f"w{width}": (kind, (11, width)) for width in (1, 3, 12, 16, 32, 64, 67, 164)}
+    specs = {f"w{width}": (kind, (11, width)) for width in (1, 3, 12, 16, 32, 64, 67, 164, 516)}
     compare(host, RULES["rowwise"], specs, [70, 0])
 
 
@@ -74,6 +77,12 @@ def test_one_hot_row(host, kind):
 
     specs = {"narrow": (kind, (300, 3)), "wide": (kind, (300, 8))}
     compare(host, oo.SGD(lr=0.01), specs, [5000, 17], heat)
+
+
+def test_more_parameters_than_one_launch_takes(host):
+    specs = {f"t{i}": (list(KINDS)[1 + i % 4], (5 + i, 4)) for i in range(17)}
+    specs |= {f"d{i}": ("dense", (3, 4)) for i in range(17)}
+    compare(host, RULES["rowwise"], specs, [6])
 
 
 def test_a_batch_that_is_sorted_in_pieces(host):

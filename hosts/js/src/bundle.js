@@ -41,11 +41,15 @@ function reader(source) {
   };
 }
 
+/** @param {any} graph @returns {string[]} */
+const filesOf = (graph) =>
+  graph ? [graph.file, ...[graph.ids, ...graph.then].flatMap(filesOf)] : [];
+
 /**
- * The manifest, and the files by name.
- * @param {any} source @returns {Promise<[any, Map<string, Uint8Array>]>}
+ * The manifest, and the files by name, less those that only other kinds of graph need.
+ * @param {any} source @param {string} kind @returns {Promise<[any, Map<string, Uint8Array>]>}
  */
-export async function readBundle(source) {
+export async function readBundle(source, kind) {
   const read = reader(source);
   /** @param {string} name */
   const bytesIn = (name) =>
@@ -53,7 +57,18 @@ export async function readBundle(source) {
       throw new Error(`the bundle's ${name} cannot be read: ${cause.message}`, { cause });
     });
   const manifest = await checkedManifest(await bytesIn("manifest.json"));
-  const files = Object.entries(manifest.files).map(async ([name, { size, sha256: wanted }]) => {
+  if (!manifest.graphs[kind]) {
+    throw new Error(
+      "the bundle has no graphs for WebGPU: it has bfloat16 tensors, or is from an earlier " +
+        "release and must be written again",
+    );
+  }
+  const own = new Set(
+    [manifest.schedule, ...Object.values(manifest.graphs[kind])].flatMap(filesOf),
+  );
+  const all = new Set(Object.values(manifest.graphs).flatMap(Object.values).flatMap(filesOf));
+  const needed = Object.entries(manifest.files).filter(([name]) => own.has(name) || !all.has(name));
+  const files = needed.map(async ([name, { size, sha256: wanted }]) => {
     if (!/^\w[\w.-]*$/.test(name)) throw new Error(`the bundle names a file outside it, ${name}`);
     const bytes = await bytesIn(name);
     if (bytes.length !== size) {

@@ -10,7 +10,9 @@ export type Data = Nested | Tensor;
 export type Labels = Data | Record<string, Data>;
 
 export interface OpenOptions {
-  /** The `onnxruntime-web` module, where it cannot be imported by that name. */
+  /** Where the graphs run. "webgpu" fails where there is no adapter. */
+  device?: "cpu" | "webgpu";
+  /** The module of ONNX Runtime: `onnxruntime-node`, or a build that cannot be imported by name. */
   ort?: unknown;
 }
 

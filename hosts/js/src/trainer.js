@@ -6,6 +6,7 @@ import { readCheckpoint, wellFormed, writeCheckpoint } from "./checkpoint.js";
 import { FROZEN, Graphs } from "./graphs.js";
 import { matchProgress, matchTensors } from "./matching.js";
 import { asFloats, bytesOf, conformed, joined, scalar, viewed, widened, zeros } from "./values.js";
+import { requireAdapter } from "./webgpu.js";
 
 /**
  * @typedef {import("./values.js").Value} Value
@@ -16,6 +17,13 @@ import { asFloats, bytesOf, conformed, joined, scalar, viewed, widened, zeros } 
 
 // A status is 100 times a number, plus its cause. From this cause on, `nonfinite` governs it.
 const [STATUS_BASE, FIRST_SKIPPABLE] = [100, 5];
+
+/** The smallest build of ONNX Runtime that serves. @param {string} device */
+function runtime(device) {
+  if (device === "webgpu") return import("onnxruntime-web/webgpu");
+  const inNode = globalThis.process?.versions?.node && !globalThis.document;
+  return inNode ? import("onnxruntime-web") : import("onnxruntime-web/wasm");
+}
 
 /** @implements {Declared} */
 export class Trainer {
@@ -36,21 +44,26 @@ export class Trainer {
   #graphs;
   #template;
 
-  /** @param {any} bundle @param {{ ort?: unknown }} [options] */
-  static async open(bundle, { ort } = {}) {
-    const [manifest, files] = await readBundle(bundle);
+  /** @param {any} bundle @param {{ ort?: unknown, device?: string }} [options] */
+  static async open(bundle, { ort, device = "cpu" } = {}) {
+    if (device !== "cpu" && device !== "webgpu") {
+      throw new RangeError(`device must be "cpu" or "webgpu", got ${device}`);
+    }
+    if (device === "webgpu") await requireAdapter();
+    const kind = device === "cpu" ? "web" : device;
+    const [manifest, files] = await readBundle(bundle, kind);
     const start = await readCheckpoint(/** @type {Uint8Array} */ (files.get(manifest.start)));
     files.delete(manifest.start);
-    const trainer = new Trainer(ort ?? (await import("onnxruntime-web")), manifest, files);
+    const trainer = new Trainer(ort ?? (await runtime(device)), manifest, files, kind);
     await trainer.#take(start, start.metadata.weights_only ?? false);
     return trainer;
   }
 
-  /** @param {unknown} ort @param {any} manifest @param {Map<string, any>} files */
-  constructor(ort, manifest, files) {
+  /** @param {unknown} ort @param {any} manifest @param {Map<string, any>} files @param {string} kind */
+  constructor(ort, manifest, files, kind) {
     if (!manifest?.tensors) throw new TypeError("use `await Trainer.open(bundle)`");
     this.#manifest = manifest;
-    this.#graphs = new Graphs(ort, manifest, files);
+    this.#graphs = new Graphs(ort, manifest, files, kind);
     this.#template = files.get(manifest.export.file);
     for (const [key, { dtype, shape, offset, initial, saved }] of this.#declared()) {
       const frozen =
@@ -94,8 +107,11 @@ export class Trainer {
       const { loss, results } = await this.#attempt("accumulate", batch);
       if (!results) return loss;
       const batches = this.#progress.batches + 1;
-      if (batches >= accumulate) await this.#update("apply", results.values, results);
-      else {
+      if (batches >= accumulate) {
+        await this.#update("apply", results.values, results).finally(() => {
+          for (const unused of results.onDevice.values()) unused.dispose();
+        });
+      } else {
         const pending = [...results.values].filter(([key]) => key.startsWith("pending/"));
         this.#write(results);
         Object.assign(this.#progress, { batches, pending: new Map(pending) });
@@ -146,7 +162,10 @@ export class Trainer {
   /** @param {string} name */
   async getWeights(name) {
     const [, value] = this.#weights(name);
-    return this.#inTurn(() => this.#graphs.tensor(widened({ ...value, data: value.data.slice() })));
+    return this.#inTurn(async () => {
+      await this.#graphs.copies.fetch([value]);
+      return this.#graphs.tensor(widened({ ...value, data: value.data.slice() }));
+    });
   }
 
   /** @param {string} name @param {any} values */
@@ -157,7 +176,8 @@ export class Trainer {
   }
 
   async save({ weightsOnly = false } = {}) {
-    return this.#inTurn(() => {
+    return this.#inTurn(async () => {
+      await this.#graphs.copies.fetch(this.#tensors.values());
       const { steps, skipped, seed, rates, batches, pending } = this.#progress;
       const metadata = structuredClone(this.#manifest.checkpoint);
       Object.assign(metadata, { step_count: steps, skipped_steps: skipped, seed });
@@ -195,7 +215,8 @@ export class Trainer {
     if (slow && ![...this.#tensors.keys()].some((key) => key.startsWith("state/slow/"))) {
       throw new Error("slow needs a parameter under EnsembleRowwiseAdagrad");
     }
-    return this.#inTurn(() => {
+    return this.#inTurn(async () => {
+      await this.#graphs.copies.fetch(this.#tensors.values());
       const parts = [];
       let start = 0;
       for (const [offset, key] of this.#manifest.export.holes) {
@@ -264,7 +285,7 @@ export class Trainer {
 
   /** @param {number} step */
   async #schedule(step) {
-    const { schedule } = this.#manifest;
+    const { schedule } = this.#graphs;
     return schedule
       ? (await this.#graphs.run(schedule, () => scalar("int64", step))).values
       : new Map();
@@ -308,7 +329,7 @@ export class Trainer {
    * @returns {Promise<{ loss: number, results?: Results }>}
    */
   async #attempt(role, given) {
-    const [graph, writes] = [this.#manifest.graphs.web[role], role === "step" || role === "apply"];
+    const [graph, writes] = [this.#graphs.roles[role], role === "step" || role === "apply"];
     const results = await this.#graphs.run(
       graph,
       (key) => given.get(key) ?? this.#value(key),
@@ -322,6 +343,7 @@ export class Trainer {
       console.warn(graph.notices[notice - 1]);
     }
     if (!status) return { loss, results };
+    for (const tensor of results.onDevice.values()) tensor.dispose();
     const isSkippable = status % STATUS_BASE >= FIRST_SKIPPABLE;
     if (!isSkippable || this.#manifest.checkpoint.nonfinite !== "skip") {
       const isLoss = isSkippable && !Number.isFinite(loss);
@@ -341,7 +363,7 @@ export class Trainer {
   /** @param {string} role @param {Map<string, Value>} given @param {Results} [lastBatch] */
   async #update(role, given, lastBatch) {
     const next = await this.#schedule(this.#progress.steps + 2);
-    const { then } = this.#manifest.graphs.web[role];
+    const { then } = this.#graphs.roles[role];
     for (const graph of then) await this.#graphs.open(graph);
     const { loss, results } = await this.#attempt(role, given);
     Object.assign(this.#progress, { batches: 0, pending: new Map() });
@@ -362,7 +384,11 @@ export class Trainer {
   }
 
   /** @param {Results} results */
-  #write({ values, tables }) {
+  #write({ values, tables, onDevice }) {
+    for (const [key, tensor] of onDevice) {
+      this.#graphs.copies.replace(/** @type {Value} */ (this.#tensors.get(key)), tensor);
+    }
+    onDevice.clear();
     for (const [key, value] of values) {
       const old = this.#tensors.get(key);
       const table = tables.get(this.#manifest.tensors[key]?.name);
@@ -374,9 +400,13 @@ export class Trainer {
   /** @param {Map<string, Uint8Array>} tensors */
   async #replace(tensors) {
     const frozen = [...tensors.keys()].filter((key) => "offset" in this.#manifest.tensors[key]);
-    if (frozen.length) await this.#graphs.release();
+    if (frozen.length) await this.#graphs.refresh();
     for (const key of frozen) this.#replaced.add(key);
-    for (const [key, bytes] of tensors) bytesOf(this.#tensors.get(key)?.data).set(bytes);
+    for (const [key, bytes] of tensors) {
+      const value = /** @type {Value} */ (this.#tensors.get(key));
+      bytesOf(value.data).set(bytes);
+      this.#graphs.copies.forget(value);
+    }
   }
 
   /** @param {import("./checkpoint.js").Checkpoint} checkpoint @param {boolean} weightsOnly */
@@ -392,7 +422,9 @@ export class Trainer {
     this.#damaged = false;
     for (const [key, { name, dtype, initial }] of weightsOnly ? this.#declared() : []) {
       if (initial !== "weights") continue;
-      this.#tensors.get(key)?.data.set(asFloats(this.#weights(name)[1], dtype).data);
+      const [, weights] = this.#weights(name);
+      await this.#graphs.copies.fetch([weights]);
+      await this.#replace(new Map([[key, bytesOf(asFloats(weights, dtype).data)]]));
     }
   }
 }

@@ -5,6 +5,8 @@ import { after, test } from "node:test";
 
 import { chromium } from "playwright-core";
 
+import { SOFTWARE_ADAPTER } from "./replay.js";
+
 const url = process.argv[2];
 const browser = await chromium.launch({ executablePath: process.env.CHROMIUM });
 after(() => browser.close());
@@ -35,6 +37,26 @@ async function shown(page) {
   );
   return { rated, recommended: await page.locator("#recommended li").allTextContents() };
 }
+
+test("a switch trains on WebGPU, or says why it cannot", async () => {
+  const args = SOFTWARE_ADAPTER;
+  const capable = await chromium.launch({ executablePath: process.env.CHROMIUM, args });
+  try {
+    for (const own of [capable, browser]) {
+      const page = await opened(await own.newContext());
+      await rate(page, "Toy Story", 5);
+      const onCpu = await shown(page);
+      assert.match(await page.textContent("#cpu-time"), /^[\d.]+ ms$/);
+      await page.click("#webgpu");
+      assert.deepEqual(await shown(page), onCpu);
+      assert.equal(await page.isChecked("#webgpu"), own === capable);
+      const [id, text] = own === capable ? ["#webgpu-time", / ms$/] : ["#no-webgpu", /no adapter/];
+      assert.match(await page.textContent(id), text);
+    }
+  } finally {
+    await capable.close();
+  }
+});
 
 test("it learns, remembers and keeps to itself", async () => {
   const [context, requests] = [await browser.newContext(), []];

@@ -1,5 +1,7 @@
 // Make a list of calls, and give what each returns. tests/hosts/calls.py describes them.
 
+export const SOFTWARE_ADAPTER = ["--enable-unsafe-webgpu", "--use-webgpu-adapter=swiftshader"];
+
 const TYPES = {
   1: ["float32", Float32Array],
   6: ["int32", Int32Array],

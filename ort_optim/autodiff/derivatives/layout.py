@@ -111,12 +111,10 @@ def _by_position(node: Node, g: Tensor) -> Tensor:
     """Apply the operator to the elements' positions, to learn where each output came from."""
     count = node.x.op("Size")
     positions = node.op("Range", 0, count, 1).op("Reshape", node.shape(), allowzero=1)
-    if node.proto.op_type == "Pad":  # CUDA pads no integers.
-        positions = positions.cast(np.float64)
     options = [
         node.input(index) if node.has(index) and (node.proto.op_type, index) != ("Pad", 2) else None
         for index in range(1, len(node.proto.input))
     ]
-    sources = positions.op(node.proto.op_type, *options, **node.attributes).cast(np.int64)
+    sources = positions.op(node.proto.op_type, *options, **node.attributes)
     zeros, sources, g = (tensor.op("Reshape", [-1]) for tensor in (node.zeros(), sources, g))
     return node.reshape_to(zeros.op("ScatterElements", sources, g, reduction="add"))

@@ -41,9 +41,11 @@ struct Verdict {
   int64_t status;
   float squares;
 
+  // The lowest cause is kept, at its lowest index.
   ORT_OPTIM_INLINE void refuse(int cause, int64_t index) {
     const int held = static_cast<int>(status % kStatusBase);
-    if (first_cause(held, cause) != held) status = index * kStatusBase + cause;
+    const int64_t own = index * kStatusBase + cause;
+    if (first_cause(held, cause) != held || (cause == held && own < status)) status = own;
   }
 
   ORT_OPTIM_INLINE void begin(const GateTask& task) {

@@ -129,6 +129,21 @@ static ORT_OPTIM_INLINE int64_t read_once(const int64_t* place) {
   return *static_cast<const volatile int64_t*>(place);
 }
 
+// Sums of a table's rows.
+struct Bags {
+  const void* table;
+  Type type;
+  int64_t width, entries;
+  const int64_t* indices;  // Null for each row in turn.
+  const float* weights;    // May be null.
+  const int64_t* starts;   // Of each bag and of one more, unchecked. Null if each has one entry.
+
+  ORT_OPTIM_INLINE int64_t start(int64_t bag) const {
+    const int64_t entry = starts ? read_once(starts + bag) : bag;
+    return entry < 0 ? 0 : entry < entries ? entry : entries;
+  }
+};
+
 // The number of bits that hold every value up to `largest`.
 inline int bits_for(uint64_t largest) { return largest ? 64 - __builtin_clzll(largest) : 0; }
 

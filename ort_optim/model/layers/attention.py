@@ -11,8 +11,7 @@ import numpy as np
 
 from ort_optim.ir import loops
 from ort_optim.ir.loops import Block
-from ort_optim.model.layers.activations import softmax_gradient
-from ort_optim.model.layers.table import layer
+from ort_optim.model.layers.table import layer, record
 from ort_optim.recorder import Tensor, split
 
 _ROWS = 256  # Of queries, in a block.
@@ -117,7 +116,7 @@ def _attention_gradient(
         dropped, dw = weights, own.times(dy, own.swapped(values))
         if dropout is not None:
             dropped, dw = dropped * dropout, dw * dropout
-        dmask = softmax_gradient(weights, dw)
+        [dmask] = record("SoftmaxGradient", weights, dw)
         ds = dmask if keep is None else dmask * keep
         pairs = (ds, block.of(queries, -2) * own.scale), (dropped, dy)
         sums = [own.swapped(own.fold(x)).op("MatMul", own.fold(y)) for x, y in pairs]

@@ -14,6 +14,7 @@
 #include <vector>
 
 #define __global__
+#define __grid_constant__
 #define __shared__ static
 #define ORT_OPTIM_MANY_WARPS
 
@@ -24,7 +25,7 @@ constexpr int64_t kMostBlocks = 3;  // So that small tasks loop.
 }  // namespace ort_optim::cuda
 
 struct Index {
-  unsigned x;
+  unsigned x, y;
 };
 inline thread_local Index threadIdx, blockIdx, gridDim;
 inline std::barrier<> block_barrier(ort_optim::cuda::kBlock);
@@ -57,13 +58,15 @@ inline void atomicAdd(uint32_t* target, uint32_t value) { std::atomic_ref(*targe
 namespace ort_optim::cuda {
 
 template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), int64_t blocks, void*, Arguments... arguments) {
+void launch(void (*kernel)(Parameters...), int64_t blocks, size_t rows, void*,
+            Arguments... arguments) {
   std::vector<std::jthread> lanes;
   for (unsigned lane = 0; lane < kBlock; ++lane) {
     lanes.emplace_back([=] {
       threadIdx.x = lane;
       gridDim.x = blocks;
-      for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+      for (size_t block = 0; block < blocks * rows; ++block) {
+        blockIdx = {unsigned(block % blocks), unsigned(block / blocks)};
         kernel(arguments...);
         __syncthreads();
       }

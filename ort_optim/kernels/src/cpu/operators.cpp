@@ -17,10 +17,10 @@ namespace ort_optim {
 const NamedOperator* backend::own_operators() {
   using namespace cpu;
   static const NamedOperator operators[] = {
-      {"Step", make<Step>},
+      {"Step", make<Step<StepRun>>},
       {"Rows", make<Rows>},
       {"Lookup", make<Lookup>},
-      {"LookupBags", make<LookupBags>},
+      {"LookupBags", make<LookupBags<sum_parts>>},
       {"Convolution", make<Convolve<'y'>>},
       {"ConvolutionInputGradient", make<Convolve<'x'>>},
       {"ConvolutionWeightsGradient", make<Convolve<'w'>>},

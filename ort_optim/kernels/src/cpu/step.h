@@ -1,17 +1,12 @@
-// `Step`: the checks, the gate and the updates of any number of parameters, in one node.
-//
-// It writes the weights and state that it is given, so only our own runtime records it. Until the
-// gate it changes nothing, and after the gate it neither allocates nor fails.
+// A run of a `Step` on the CPU. After the gate it neither allocates nor fails.
 #pragma once
 
 #include <optional>
 #include <tuple>
 #include <vector>
 
-#include "../operators.h"
-#include "../rules/all.h"
+#include "../step.h"
 #include "checks.h"
-#include "loans.h"
 
 namespace ort_optim::cpu {
 
@@ -53,23 +48,34 @@ class Batch {
   int64_t load_ = kGrain;
 };
 
-// One run of a `Step`.
 class StepRun {
  public:
-  struct Part {
-    int64_t number;  // In a status.
-    UpdateTask update;
+  struct Part : StepPart {
     Finding finding{0, kNone};
     size_t first_finding = 0, findings = 0;
-    // The matrix that holds the gradient, and the sum of its squares if its kernel has taken that.
-    const float *whole = nullptr, *squares = nullptr;
-    int64_t whole_size = 0;
-    // With indices:
-    bool indexed = false, summed_first = false;
-    CoalesceTask gradient;
+    bool summed_first = false;
     std::optional<Coalescer> coalescer;
   };
 
+  static void run(Node& node, const GateTask& gate, const std::vector<Pair>& pairs,
+                  const Reporting& reporting, std::vector<Part>& parts) {
+    StepRun step(parts, reporting, node);
+    *gate.scale = 1;  // A rule is asked whether it sweeps before the gate has set this.
+    step.check();
+    Verdict verdict;
+    verdict.begin(gate);
+    for (size_t i = 0; i < pairs.size(); ++i) {
+      verdict.take(gate, i, *pairs[i].first, *pairs[i].second);
+    }
+    for (const Part& part : parts) {
+      verdict.refuse(part.finding.cause, part.number);
+      verdict.squares += part.finding.squares;
+    }
+    verdict.finish(gate);
+    if (!verdict.status) step.apply();
+  }
+
+ private:
   StepRun(std::vector<Part>& parts, const Reporting& reporting, Node& node)
       : parts_(parts), reporting_(reporting), node_(node), queue_(node.queue()) {}
 
@@ -110,7 +116,6 @@ class StepRun {
     });
   }
 
- private:
   // More entries than this are sorted by all threads together.
   static constexpr int64_t kSortedAlone = 1 << 16;
 
@@ -222,137 +227,6 @@ class StepRun {
   Node& node_;
   Queue queue_;
   Batch sweeps_, updates_;
-};
-
-class Step : public Operator {
- public:
-  explicit Step(const Attributes& attributes) : reports_(attributes.required("reports")) {
-    gate_.finite = attributes.flag("finite", true);
-    gate_.clip_norm = attributes.number("clip_norm", 0);
-    gate_.groups = attributes.required("groups");
-    for (int64_t i = 0, count = attributes.required("parameters"); i < count; ++i) {
-      const Attributes own = attributes.part("parameter", i);
-      const int64_t group = own.required("group");
-      if (group >= gate_.groups) throw std::invalid_argument("a parameter has no group");
-      Parameter& parameter =
-          parameters_.emplace_back(Parameter{own.required("number"),
-                                             group,
-                                             static_cast<uint32_t>(own.integer("salt", 0)),
-                                             own.flag("lent", false),
-                                             own.flag("measured", false),
-                                             own.integer("column", -1),
-                                             rule_of(attributes.part("group", group)),
-                                             {}});
-      if (own.flag("sparse", false)) parameter.indexed.emplace(own);
-    }
-  }
-
-  void compute(Node& node) const override {
-    int64_t status;
-    float scale = 1;
-    GateTask gate = gate_;
-    gate.step = node.scalar<int64_t>("step");
-    gate.loss_scale = node.scalar<float>("loss_scale");
-    gate.status = &status;
-    gate.scale = &scale;
-    const int64_t* seed = node.scalar<int64_t>("seed");
-    std::vector<Pair> pairs;
-    read_pairs(node, gate.groups, reports_, pairs);
-    const Reporting reporting{gate.finite, gate.clip_norm > 0, 0, false, gate.loss_scale, nullptr};
-    std::vector<StepRun::Part> parts(parameters_.size());
-    read_parts(node, parts);
-    for (size_t i = 0; i < parts.size(); ++i) {
-      UpdateTask& task = parts[i].update;
-      task.learning_rate = pairs[parameters_[i].group].first;
-      task.momentum = pairs[parameters_[i].group].second;
-      task.step = gate.step;
-      task.scale = &scale;
-      task.seed = seed;
-      parts[i].gradient.reporting = reporting;
-    }
-    int64_t* status_output = node.output<int64_t>(Shape::of({}));
-    float* scale_output = node.output<float>(Shape::of({}));
-
-    StepRun run(parts, reporting, node);
-    run.check();
-    decide(gate, pairs, parts);
-    *status_output = status;
-    *scale_output = scale;
-    if (!status) run.apply();
-  }
-
- private:
-  struct Parameter {
-    int64_t number, group;
-    uint32_t salt;
-    bool lent;       // Its gradient is the next of a `Loan`.
-    bool measured;   // After its gradient comes the sum of its squares.
-    int64_t column;  // See `IndexedGradient`.
-    ChosenRule rule;
-    std::optional<IndexedGradient> indexed;
-  };
-
-  static ChosenRule rule_of(const Attributes& group) {
-    const std::string name = group.text("rule", "");
-    std::optional<ChosenRule> chosen;
-    Rules::each([&](auto tag, int number) {
-      using Chosen = typename decltype(tag)::type;
-      if (name == Chosen::kName) chosen.emplace(group, Chosen{}, number);
-    });
-    if (!chosen) throw std::invalid_argument("there is no rule '" + name + "'");
-    return *chosen;
-  }
-
-  void read_parts(Node& node, std::vector<StepRun::Part>& parts) const {
-    const Tensor ticket = node.input("ticket");  // Anything, if no gradient is lent.
-    Loan loan;
-    if (ticket.type == Type::kInt64) loan.take(*ticket.shaped(Shape::of({})).as<int64_t>());
-    for (size_t i = 0; i < parts.size(); ++i) {
-      const Parameter& parameter = parameters_[i];
-      StepRun::Part& part = parts[i];
-      part.number = parameter.number;
-      part.indexed = parameter.indexed.has_value();
-      part.update = parameter.rule.task();
-      part.update.options.salt = parameter.salt;
-      ChosenRule::Tensors tensors;
-      parameter.rule.read(node, part.indexed, part.update, tensors);
-      const auto read = [&](auto& inputs) {
-        if (part.indexed) {
-          const CoalesceTask& own = part.gradient =
-              parameter.indexed->read(inputs, tensors[0], parameter.column);
-          part.whole_size = IndexedGradient::value_rows(own) * own.values_step;
-          part.whole = own.values - (part.whole_size ? std::max<int64_t>(parameter.column, 0) : 0);
-        } else {
-          const Tensor values = inputs.input("values");
-          part.whole = part.update.grad = values.shaped(tensors[0].shape).as<float>();
-          part.whole_size = values.shape.size();
-        }
-      };
-      parameter.lent ? read(loan) : read(node);
-      if (parameter.measured) part.squares = node.scalar<float>("squares");
-    }
-  }
-
-  // The other reports are of parameters among ours, and a status names the first at fault.
-  static void decide(const GateTask& gate, const std::vector<Pair>& pairs,
-                     const std::vector<StepRun::Part>& parts) {
-    Verdict verdict;
-    verdict.begin(gate);
-    for (size_t i = 0; i < pairs.size(); ++i)
-      verdict.take(gate, i, *pairs[i].first, *pairs[i].second);
-    for (const StepRun::Part& part : parts) {
-      const int64_t own = part.number * kStatusBase + part.finding.cause;
-      if (part.finding.cause == verdict.status % kStatusBase && own < verdict.status)
-        verdict.status = own;
-      verdict.refuse(part.finding.cause, part.number);
-      verdict.squares += part.finding.squares;
-    }
-    verdict.finish(gate);
-  }
-
-  GateTask gate_{};
-  int64_t reports_;
-  std::vector<Parameter> parameters_;
 };
 
 }  // namespace ort_optim::cpu

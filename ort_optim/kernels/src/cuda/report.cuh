@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../status.h"
-#include "team.cuh"
+#include "launches.cuh"
 
 namespace ort_optim {
 namespace {
@@ -46,34 +46,68 @@ struct Faults {
   int index, offsets;
 };
 
-// One block. `faults` may be null.
-__global__ void finish_report(Reporting reporting, const Finding* findings, int64_t count,
-                              const Faults* faults) {
+struct Finishing {
+  Reporting reporting;
+  const Finding* findings;
+  int64_t count;
+  const Faults* faults;  // May be null.
+};
+
+// One block.
+__global__ void finish_report(const __grid_constant__ Several<Finishing> all) {
+  const Finishing& f = all.mine();
   Finding mine{};
-  for (int64_t i = threadIdx.x; i < count; i += kBlock) mine.merge(findings[i]);
+  for (int64_t i = threadIdx.x; i < f.count; i += kBlock) mine.merge(f.findings[i]);
   mine = merge_block(mine);
   if (threadIdx.x) return;
-  const int fault = !faults ? kNone : faults->index ? kIndex : faults->offsets ? kOffsets : kNone;
-  write_report(reporting, fault, mine.cause, mine.squares);
+  const int fault = !f.faults ? kNone : f.faults->index ? kIndex : f.faults->offsets ? kOffsets : 0;
+  write_report(f.reporting, fault, mine.cause, mine.squares);
 }
 
-// `packs` packs, then the last few values singly. One block alone writes the report itself.
+struct Examining {
+  CheckTask task;
+  Finding* findings;
+};
+
+// Whole packs, then the last few values singly. One block alone writes the report itself.
 template <class At>
-__global__ void examine_values(CheckTask task, int64_t packs, Finding* findings) {
+__global__ void examine_values(const __grid_constant__ Several<Examining> all) {
   constexpr int kColumns = Lanes<At>::kColumns;
-  const float scale = 1 / *task.reporting.loss_scale;
+  const Examining& e = all.mine();
+  const int64_t packs = e.task.size / kColumns;
+  const float scale = 1 / *e.task.reporting.loss_scale;
   Finding mine{};
 #pragma unroll 4
   for (int64_t i = thread_number(); i < packs; i += thread_count()) {
-    mine.take(At{i * kColumns}.load(task.values) * scale);
+    mine.take(At{i * kColumns}.load(e.task.values) * scale);
   }
   const int64_t last = packs * kColumns + thread_number();
-  if (last < task.size) mine.take(task.values[last] * scale);
+  if (last < e.task.size) mine.take(e.task.values[last] * scale);
   mine = merge_block(mine);
   if (threadIdx.x) return;
-  if (gridDim.x == 1) return write_report(task.reporting, kNone, mine.cause, mine.squares);
-  findings[blockIdx.x] = mine;
+  if (gridDim.x == 1) return write_report(e.task.reporting, kNone, mine.cause, mine.squares);
+  e.findings[blockIdx.x] = mine;
 }
+
+// Reports on dense gradients, each to a place of its own.
+class Checks {
+ public:
+  void add(const CheckTask& task, Workspace& workspace) {
+    // Each thread checks several packs, so that few findings are left to merge.
+    const int64_t blocks = blocks_for(ceil_div(task.size, 32), cuda::kMostBlocks / 4 + 1);
+    Finding* findings = workspace.take<Finding>(blocks);
+    with_team(4, {task.values}, 0, [&](auto at, int) {
+      examining_.add(examine_values<decltype(at)>, blocks, {task, findings});
+    });
+    if (blocks > 1) finishing_.add(finish_report, 1, {task.reporting, findings, blocks, nullptr});
+  }
+
+  void run(void* stream) const { examining_.run(stream), finishing_.run(stream); }
+
+ private:
+  Launches<Examining> examining_;
+  Launches<Finishing> finishing_;
+};
 
 // Kernel arguments are limited to 4 KiB, so the gate takes its pairs in batches.
 struct PairBatch {
@@ -103,6 +137,17 @@ __global__ void judge(GateTask task, PairBatch batch) {
   if (batch.first + batch.count == task.pair_count) return verdict.finish(task);
   *task.status = verdict.status;
   *task.scale = verdict.squares;
+}
+
+void decide(const GateTask& task, void* stream) {
+  PairBatch batch{};
+  do {
+    batch.count =
+        static_cast<int>(std::min<int64_t>(PairBatch::kSize, task.pair_count - batch.first));
+    std::copy_n(task.pairs + batch.first, batch.count, batch.pairs);
+    cuda::launch(judge, 1, 1, stream, task, batch);
+    batch.first += batch.count;
+  } while (batch.first < task.pair_count);
 }
 
 }  // namespace

@@ -144,17 +144,20 @@ class Lanes {
 
 // The host's side of the above.
 
+// A power of two, so that tensors of like sizes can share a launch.
 inline int64_t blocks_for(int64_t threads, int64_t most = cuda::kMostBlocks) {
-  const int64_t blocks = ceil_div(threads, kBlock);
-  return blocks < 1 ? 1 : blocks < most ? blocks : most;
+  const int64_t blocks = int64_t{1} << bits_for(threads > 0 ? (threads - 1) / kBlock : 0);
+  return blocks < most ? blocks : most;
 }
 
-// Calls `visit(Wide or Single, log_lanes)` for rows of `width` in these tensors.
+// Calls `visit(Wide or Single, log_lanes)` for rows of `width` in these tensors. In some of them,
+// rows are `step` apart.
 template <class Visit>
-void with_team(int64_t width, std::initializer_list<const void*> tensors, Visit visit) {
-  bool wide = width % 4 == 0;
+void with_team(int64_t width, std::initializer_list<const void*> tensors, int64_t step,
+               Visit visit) {
+  bool wide = width % 4 == 0 && step % 4 == 0;
   for (const void* tensor : tensors) wide &= reinterpret_cast<uintptr_t>(tensor) % 16 == 0;
-  const int log_lanes = bits_for((wide ? width / 4 : width) - 1);
+  const int log_lanes = bits_for(width ? (wide ? width / 4 : width) - 1 : 0);
   if (wide) return visit(Wide(), log_lanes < 5 ? log_lanes : 5);
   return visit(Single(), log_lanes < 5 ? log_lanes : 5);
 }

@@ -240,14 +240,10 @@ ORT_OPTIM_INLINE int64_t sum_columns(const Bags& b, int64_t begin, int64_t end, 
 ORT_OPTIM_LOOP void sum_bags(const Bags& given, int64_t first, int64_t last, float* sums,
                              int64_t step) {
   const Bags b = given;
-  const auto start = [&](int64_t bag) {
-    const int64_t entry = b.starts ? read_once(b.starts + bag) : bag;
-    return entry < 0 ? 0 : entry < b.entries ? entry : b.entries;
-  };
   const auto add = [&](auto type) {
     using T = decltype(type);
     for (int64_t bag = first; bag < last; ++bag) {
-      const int64_t begin = start(bag), end = start(bag + 1);
+      const int64_t begin = b.start(bag), end = b.start(bag + 1);
       float* sum = sums + bag * step;
       int64_t column = sum_columns<T, Wide, kLanes, 8>(b, begin, end, sum, 0);
       column = sum_columns<T, Wide, kLanes, 4>(b, begin, end, sum, column);

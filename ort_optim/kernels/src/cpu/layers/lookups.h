@@ -4,16 +4,10 @@
 #include <numeric>
 #include <vector>
 
-#include "../../operators.h"
+#include "../../lookups.h"
 #include "../checks.h"
 
 namespace ort_optim::cpu {
-
-inline Tensor table_of(Node& node) {
-  const Tensor table = node.input("table").of_type({Type::kFloat, Type::kHalf, Type::kBFloat});
-  if (!table.shape.rank || !table.shape.size()) table.refuse("has no rows");
-  return table;
-}
 
 // Writes a checked copy, counted from the front, and returns whether any counted from the end.
 // The error is worded as ORT's own is.
@@ -78,72 +72,31 @@ struct Lookup : Operator {
   }
 };
 
-// Each bag's sum, as float32. Bad offsets give wrong sums, and the graph's own check refuses those.
-//
-// With `parts`, several lookups side by side, as `Concat` would put them. A part has so many
-// `inputs`: a matrix as it is; a table and indices; those and offsets; or those and weights.
-class LookupBags : public Operator {
- public:
-  explicit LookupBags(const Attributes& attributes) {
-    for (int64_t i = 0, count = attributes.integer("parts", 0, 0); i < count; ++i) {
-      inputs_.push_back(attributes.part("part", i).required("inputs"));
-    }
-  }
-
-  void compute(Node& node) const override {
-    std::vector<Part> parts;
-    for (const int64_t inputs : inputs_) parts.push_back(read(node, inputs));
-    if (parts.empty()) parts.push_back(read(node, std::max<int64_t>(node.inputs_left(), 3)));
-    const int64_t count = parts[0].shape.rows();
-    int64_t width = 0, work = 1;
-    for (Part& part : parts) {
-      if (part.shape.rows() != count) throw std::invalid_argument("its parts differ in length");
-      part.column = std::exchange(width, width + part.bags.width);
-      work = std::max(work, (part.bags.entries + count) * std::max<int64_t>(part.bags.width, 16));
-    }
-    float* sums = node.output<float>(inputs_.empty() ? parts[0].shape : Shape::of({count, width}));
-    // One table after another, so that its popular rows stay in the cache.
-    const int64_t grain = ceil_div(2 * kGrain * count + 1, work), pieces = ceil_div(count, grain);
-    in_pieces(node.queue(), parts.size() * pieces, 1, [&](int64_t job, int64_t, int64_t) {
-      const Part& part = parts[job / pieces];
-      const int64_t begin = job % pieces * grain, end = std::min(begin + grain, count);
-      maths->layers.sum_bags(part.bags, begin, end, sums + part.column, width);
-    });
-  }
-
- private:
-  struct Part {
-    Shape shape;
-    std::vector<int64_t> rows;
-    Bags bags;
-    int64_t column = 0;
-  };
-
-  static Part read(Node& node, int64_t inputs) {
-    const Tensor table = inputs > 1 ? table_of(node) : node.input("matrix").of_type({Type::kFloat});
-    Part part{table.shape, {}, {table.data, table.type, table.shape.width(), 0, {}, {}, {}}};
-    if (inputs > 1) {
-      const Tensor indices = node.input("indices");
-      part.rows = rows_of(indices, table.shape.rows());
-      part.shape = table.shape.with_rows(part.rows.size());
+inline void sum_parts(std::vector<LookupPart>& parts, float* sums, int64_t step,
+                      const Queue& queue) {
+  const int64_t count = parts[0].shape.rows();
+  std::vector<std::vector<int64_t>> checked;
+  int64_t work = 1;
+  for (LookupPart& part : parts) {
+    Bags& bags = part.bags;
+    std::vector<int64_t>& rows = checked.emplace_back(bags.entries);
+    if (bags.indices) {
+      const Tensor indices{"indices", Type::kInt64, Shape::of({bags.entries}),
+                           const_cast<int64_t*>(bags.indices)};
+      copy_rows(indices, part.table_rows, rows.data());
     } else {
-      part.rows.resize(table.shape.rows());
-      std::iota(part.rows.begin(), part.rows.end(), 0);
+      std::iota(rows.begin(), rows.end(), 0);
     }
-    part.bags.entries = part.rows.size(), part.bags.indices = part.rows.data();
-    if (inputs > 2) {
-      const Tensor offsets = node.input("offsets");
-      if (!offsets.shape.size()) offsets.refuse("needs bags + 1 entries");
-      part.bags.starts = offsets.as<int64_t>();
-      part.shape = table.shape.with_rows(offsets.shape.size() - 1);
-    }
-    if (inputs > 3) {
-      part.bags.weights = node.input("weights").shaped(Shape::of({part.bags.entries})).as<float>();
-    }
-    return part;
+    bags.indices = rows.data();
+    work = std::max(work, (bags.entries + count) * std::max<int64_t>(bags.width, 16));
   }
-
-  std::vector<int64_t> inputs_;
-};
+  // One table after another, so that its popular rows stay in the cache.
+  const int64_t grain = ceil_div(2 * kGrain * count + 1, work), pieces = ceil_div(count, grain);
+  in_pieces(queue, parts.size() * pieces, 1, [&](int64_t job, int64_t, int64_t) {
+    const LookupPart& part = parts[job / pieces];
+    const int64_t begin = job % pieces * grain, end = std::min(begin + grain, count);
+    maths->layers.sum_bags(part.bags, begin, end, sums + part.column, step);
+  });
+}
 
 }  // namespace ort_optim::cpu

@@ -108,15 +108,6 @@ struct Normalized {
   bool centered;
 };
 
-struct Bags {
-  const void* table;
-  Type type;
-  int64_t width, entries;
-  const int64_t* indices;  // Each has been checked.
-  const float* weights;    // May be null.
-  const int64_t* starts;   // Of each bag and of one more, unchecked. Null if each has one entry.
-};
-
 struct Layers {
   void (*depthwise)(const Depthwise&, const float* x, const float* w, float* y, float* scratch);
   void (*depthwise_input)(const Depthwise&, const float* g, const float* w, float* dx,
@@ -146,7 +137,7 @@ struct Layers {
   void (*softmax_gradient)(int64_t width, const float* y, const float* g, float* result);
   // The loss of one row. It writes `g` times its gradient to any `dx`.
   float (*cross_entropy)(int64_t width, const float* x, int64_t label, float g, float* dx);
-  // Bag `i` goes to `sums + i * step`.
+  // Bag `i` goes to `sums + i * step`. There are indices, and each has been checked.
   void (*sum_bags)(const Bags&, int64_t begin, int64_t end, float* sums, int64_t step);
 };
 

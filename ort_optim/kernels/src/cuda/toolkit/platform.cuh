@@ -10,9 +10,9 @@
 #include <cub/device/device_scan.cuh>
 #include <stdexcept>
 
-// For a kernel that mostly waits on memory: few enough registers for six blocks a multiprocessor.
+// For a kernel that mostly waits on memory: few enough registers for five blocks a multiprocessor.
 #if __CUDA_ARCH__ >= 800
-#define ORT_OPTIM_MANY_WARPS __launch_bounds__(ort_optim::cuda::kBlock, 6)
+#define ORT_OPTIM_MANY_WARPS __launch_bounds__(ort_optim::cuda::kBlock, 5)
 #else
 #define ORT_OPTIM_MANY_WARPS
 #endif
@@ -29,9 +29,10 @@ inline void check(cudaError_t error) {
 }
 
 template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), int64_t blocks, void* stream, Arguments... arguments) {
-  kernel<<<static_cast<unsigned>(blocks), kBlock, 0, static_cast<cudaStream_t>(stream)>>>(
-      arguments...);
+void launch(void (*kernel)(Parameters...), int64_t blocks, size_t rows, void* stream,
+            Arguments... arguments) {
+  const dim3 grid(static_cast<unsigned>(blocks), static_cast<unsigned>(rows));
+  kernel<<<grid, kBlock, 0, static_cast<cudaStream_t>(stream)>>>(arguments...);
   check(cudaGetLastError());
 }
 
