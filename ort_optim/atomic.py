@@ -12,6 +12,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
+from ort_optim import sharing
 from ort_optim.interrupts import uninterrupted
 
 FilePath: TypeAlias = str | os.PathLike[str]
@@ -54,11 +55,13 @@ def replacing(
     try:
         with ExitStack() as files:
             yield [files.enter_context(draft.opened()) for draft in drafts]
+        for target in targets:
+            sharing.require_replaceable(target)
         uninterrupted(rename)
     except BaseException as error:
         for draft in drafts:
             with suppress(OSError):
-                draft.temporary.unlink()
+                sharing.remove(draft.temporary)
         if isinstance(error, OSError) and error.errno:
             raise OSError(error.errno, error.strerror, names[0]) from error
         raise
@@ -80,7 +83,8 @@ class _Draft:
             yield file
             file.flush()
             # The umask may have cleared some bits. Not every file system allows a change.
-            if self._mode not in (None, stat.S_IMODE(os.fstat(file.fileno()).st_mode)):
+            given = stat.S_IMODE(os.fstat(file.fileno()).st_mode)
+            if sys.platform != "win32" and self._mode not in (None, given):
                 os.fchmod(file.fileno(), mode)
             _sync(file.fileno())
             if unnamed:
@@ -90,7 +94,7 @@ class _Draft:
         """Safe to repeat."""
         again, self._begun = self._begun, True
         if not again or self.temporary.exists():
-            os.replace(self.temporary, self._target)
+            sharing.replace(self.temporary, self._target)
 
 
 def _permissions(target: Path) -> int | None:

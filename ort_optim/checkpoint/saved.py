@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ort_optim import arguments, bounded_json
+from ort_optim import arguments, bounded_json, sharing
 from ort_optim.atomic import FilePath, checked_path
 from ort_optim.checkpoint.contents import Section, checked_metadata, owner, rows_key
 from ort_optim.checkpoint.format import Reader, TensorInfo, brief, renamed
@@ -22,7 +22,7 @@ ANY_HEADER = 10**8  # The limit for a checkpoint that this run has written, or h
 
 def checked_place(path: FilePath) -> str:
     """The path of a checkpoint, which for a folder may end in a slash."""
-    is_text = isinstance(path, str) and path.endswith(os.sep) and os.path.isdir(path)
+    is_text = isinstance(path, str) and path.endswith(("/", os.sep)) and os.path.isdir(path)
     return checked_path(os.path.normpath(path) if is_text else path)
 
 
@@ -50,7 +50,7 @@ class Saved:
 
     def __init__(self, path: str, files: ExitStack, longest: int) -> None:
         def reader(name: str) -> Reader:
-            return Reader(files.enter_context(open(name, "rb")), name, longest)
+            return Reader(files.enter_context(sharing.reading(name)), name, longest)
 
         if not exists(path) and os.path.isdir(path):
             raise ValueError(f"{path!r} is a folder that holds no finished checkpoint")

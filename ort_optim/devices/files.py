@@ -6,6 +6,7 @@ import errno
 import math
 import mmap
 import os
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from ort_optim import sharing
 from ort_optim.devices.buffers import Buffer, HostBuffer
 
 
@@ -81,7 +83,8 @@ class _Open:
 
 def _mapped(file: _Open, shape: tuple[int, ...], dtype: np.dtype) -> FileBuffer:
     nbytes = math.prod(shape) * dtype.itemsize
-    os.ftruncate(file.number, nbytes)
+    if sys.platform != "win32":  # There it would write zeros, and a map extends its file anyway.
+        os.ftruncate(file.number, nbytes)
     memory = mmap.mmap(file.number, nbytes)
     if hasattr(mmap, "MADV_RANDOM"):  # Else each row would bring in its neighbours.
         memory.madvise(mmap.MADV_RANDOM)
@@ -91,7 +94,7 @@ def _mapped(file: _Open, shape: tuple[int, ...], dtype: np.dtype) -> FileBuffer:
 def readable(array: np.ndarray) -> Buffer:
     """A model's array, which may be all of a `numpy.memmap`, to copy from."""
     if isinstance(array, np.memmap) and array.filename:
-        return FileBuffer(array, _Open(open(array.filename, "rb")), array.offset)
+        return FileBuffer(array, _Open(sharing.reading(array.filename)), array.offset)
     return HostBuffer(array)
 
 

@@ -17,6 +17,7 @@ from google.protobuf import json_format, text_format
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, helper, numpy_helper
 
+from ort_optim import sharing
 from ort_optim.atomic import FilePath
 from ort_optim.ir import edges
 from ort_optim.model import notes, validity, wire
@@ -170,7 +171,7 @@ def _external(
     location, offset = entries.get("location", ""), int(entries.get("offset", 0))
     shape = (_packed_bytes(tensor),) if shape is None else shape
     nbytes = math.prod(shape) * dtype.itemsize
-    with open(_beside(path, location, tensor.name), "rb") as file:
+    with sharing.reading(_beside(path, location, tensor.name)) as file:
         if (
             (int(entries.get("length", 0)) or nbytes)
             == nbytes
