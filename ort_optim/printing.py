@@ -31,7 +31,7 @@ class ProgressBar:
     """One line on standard error that is drawn again and again, if that is a terminal."""
 
     def __init__(self, title: str, total: int | None) -> None:
-        self._title, self._total, self._drawn = title, total, -math.inf
+        self._title, self._total, self._drawn, self._width = title, total, -math.inf, 0
         self._shown = sys.stderr is not None and sys.stderr.isatty()
 
     def update(self, done: int, values: Mapping[str, float], last: bool = False) -> None:
@@ -42,4 +42,6 @@ class ProgressBar:
             count = f"[{'#' * min(20 * done // self._total, 20):<20}] {done}/{self._total}"
         line = "  ".join([self._title, count, *(f"{k} {v:.4g}" for k, v in values.items())])
         line = f"{line}\n" if last else line[: shutil.get_terminal_size().columns - 1]
-        print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+        # Spaces erase the one before, since Windows' console would print an escape sequence.
+        print(f"\r{' ' * self._width}\r{line}", end="", file=sys.stderr, flush=True)
+        self._width = 0 if last else len(line)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import argparse
+import errno
+import io
 import os
 import sys
 import warnings
@@ -28,6 +30,8 @@ class _Parser(argparse.ArgumentParser):
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status. A failure prints one line and no warnings."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # As a pipe or a file on Windows needs.
     try:
         args = _parser().parse_args(argv)
         with warnings.catch_warnings(record=True) as caught:
@@ -36,13 +40,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except _UsageError as error:
         _report("error", error)
         return 2
-    except BrokenPipeError:
-        # The reader has what it wanted. Python would fail again when it flushes at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
     except KeyboardInterrupt:
         return 130
     except Exception as error:  # Those of ONNX and ONNX Runtime have no narrower base.
+        if _reader_has_gone(error):
+            # It has what it wanted. Python would fail again when it flushes at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 1
         if sys.flags.dev_mode:
             raise
         _report("error", _explain(error))
@@ -74,6 +78,16 @@ def _doctor(args: argparse.Namespace) -> int:
     from ort_optim.cli.doctor import run_doctor
 
     return run_doctor(args.device)
+
+
+def _reader_has_gone(error: Exception) -> bool:
+    """Windows calls that an invalid argument, as it does other things. So try the output again."""
+    if sys.platform == "win32" and isinstance(error, OSError) and error.errno == errno.EINVAL:
+        try:
+            print(flush=True)
+        except OSError:
+            return True
+    return isinstance(error, BrokenPipeError)
 
 
 def _explain(error: Exception) -> str:
