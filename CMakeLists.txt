@@ -16,8 +16,16 @@ include(ort_optim/kernels/kernels.cmake)
 set(SOURCES ${CMAKE_CURRENT_SOURCE_DIR}/ort_optim/kernels/src)
 set(CMAKE_SHARED_MODULE_PREFIX lib)
 
-add_library(ort_optim_cpu MODULE ${SOURCES}/library.cpp ${SOURCES}/cpu/rows.cpp)
+set(KIND MODULE)
+if(APPLE)
+  set(KIND SHARED)  # Zig, which builds the wheels, cannot link a module for macOS.
+  set(CMAKE_INSTALL_NAME_DIR @rpath)
+  set(CMAKE_BUILD_WITH_INSTALL_NAME_DIR ON)  # To change it later would break the signature.
+endif()
+add_library(ort_optim_cpu ${KIND} ${SOURCES}/library.cpp ${SOURCES}/cpu/rows.cpp)
 add_cpu_kernels(ort_optim_cpu)
+# See `stay_loaded` in library.cpp.
+target_link_options(ort_optim_cpu PRIVATE $<$<PLATFORM_ID:Linux>:-Wl,-z,nodelete>)
 install(TARGETS ort_optim_cpu DESTINATION ort_optim/kernels)
 
 # A library of its own, so that the CPU one never needs CUDA to load.

@@ -2,6 +2,7 @@ import functools
 import gc
 import os
 import re
+import sys
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -45,6 +46,8 @@ if onnxruntime.__version__.startswith("1.19."):
     EXCUSES += "" if find_spec("torch") else "|onnxruntime-training"  # Which imports PyTorch.
 else:
     EXCUSES += "|onnxruntime.training"
+if sys.platform == "win32":  # Under scripts/wine, which installs little.
+    EXCUSES += "|reads /proc|needs fork|could not import '(torch|pandas|polars)'"
 
 
 def pytest_itemcollected(item):

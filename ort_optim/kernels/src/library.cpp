@@ -8,6 +8,12 @@
 #include "operators.h"
 #include "rules/all.h"
 
+#ifdef _WIN32
+#define NOMINMAX
+#define WIN32_LEAN_AND_MEAN
+#include <windows.h>
+#endif
+
 namespace ort_optim {
 namespace {
 
@@ -93,8 +99,19 @@ struct Registration : ort::CustomOp {
   }
 };
 
+// ORT unloads a library with its last session, and the threads of cpu/pool.h outlive that. On Linux
+// the linker prevents it, and macOS unloads no library that has thread-local variables.
+void stay_loaded() {
+#ifdef _WIN32
+  HMODULE self;
+  GetModuleHandleExW(GET_MODULE_HANDLE_EX_FLAG_PIN | GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS,
+                     reinterpret_cast<LPCWSTR>(&stay_loaded), &self);
+#endif
+}
+
 // Sessions refer to the domain and its operators, so they last as long as the library.
 ort::Domain* create_domain(const ort::Api& api) {
+  stay_loaded();
   static std::deque<Registration> registrations;
   ort::Domain* domain;
   check(api, api.CreateCustomOpDomain("ort_optim", &domain));
