@@ -14,6 +14,8 @@ from small_models import parse
 import ort_optim as oo
 from ort_optim import kernels
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 
 
