@@ -17,6 +17,7 @@ from io import BufferedReader
 from pathlib import Path
 
 PATIENCE = 5.0  # In seconds. Virus scanners and indexers open each new file for a moment.
+_PAUSE = 0.02
 
 if sys.platform != "win32":
 
@@ -43,7 +44,7 @@ else:
     _create_file.restype = ctypes.c_ssize_t
 
     def reading(path: str | Path) -> BufferedReader:
-        return open(path, "rb", opener=lambda name, _: _open(name, _READ))
+        return open(path, "rb", opener=lambda name, _: _open_to_read(name))
 
     def require_replaceable(path: Path) -> None:
         with suppress(FileNotFoundError):
@@ -62,6 +63,14 @@ else:
             code = ctypes.get_last_error()
             raise OSError(None, ctypes.FormatError(code), name, code)
         return msvcrt.open_osfhandle(handle, os.O_RDONLY | os.O_NOINHERIT)
+
+    def _open_to_read(name: str) -> int:
+        """The name may be missing only because `_replace` is between its two renames."""
+        for _ in range(25):
+            with suppress(FileNotFoundError):
+                return _open(name, _READ)
+            time.sleep(_PAUSE)
+        return _open(name, _READ)
 
     def _replace(source: Path, target: Path) -> None:
         try:
@@ -87,7 +96,7 @@ else:
             except PermissionError as error:
                 if error.winerror != _HELD:
                     raise
-            time.sleep(0.02)
+            time.sleep(_PAUSE)
         raise PermissionError(
             errno.EACCES, f"Windows cannot replace {path.name!r} while a program has it open"
         )

@@ -4,6 +4,7 @@ import os
 import stat
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnxruntime
@@ -54,6 +55,25 @@ def test_a_load_that_is_under_way_and_a_save_do_each_other_no_harm(tmp_path):
             assert loaded(path) == everything(after(steps))
         reader.verify()
         np.testing.assert_array_equal(reader.main.read("params/items"), old.params["items"])
+    assert os.listdir(tmp_path) == ["run"]
+
+
+def test_loads_that_race_with_saves_always_find_a_checkpoint(tmp_path):
+    path, writer, reader, counts = tmp_path / "run", after(1), after(0), []
+    writer.save(path)
+
+    def write():
+        for seed in range(39):
+            writer.step(*ratings(seed))
+            writer.save(path)
+
+    with ThreadPoolExecutor() as pool:
+        writing = pool.submit(write)
+        while counts[-1:] != [40] and not (writing.done() and writing.exception()):
+            reader.load(path)
+            counts.append(reader.step_count)
+    writing.result()
+    assert counts == sorted(counts)
     assert os.listdir(tmp_path) == ["run"]
 
 
