@@ -38,7 +38,8 @@ else:
     import msvcrt
     from ctypes.wintypes import DWORD, HANDLE, LPCWSTR, LPVOID
 
-    _READ, _DELETE, _ALLOW_ALL, _EXISTING, _HELD = 0x80000000, 0x10000, 7, 3, 32
+    _READ, _DELETE, _ALLOW_ALL, _EXISTING = 0x80000000, 0x10000, 7, 3
+    _SHARING_VIOLATION = 32
     _create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
     _create_file.argtypes = LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE
     _create_file.restype = ctypes.c_ssize_t
@@ -94,7 +95,7 @@ else:
             try:
                 return attempt()
             except PermissionError as error:
-                if error.winerror != _HELD:
+                if error.winerror != _SHARING_VIOLATION:
                     raise
             time.sleep(_PAUSE)
         raise PermissionError(

@@ -13,6 +13,7 @@ from small_models import parse
 
 import ort_optim as oo
 from ort_optim import kernels
+from ort_optim.printing import ProgressBar
 
 pytestmark = pytest.mark.slow
 
@@ -50,6 +51,16 @@ def test_the_command_is_quiet_when_its_reader_has_gone():
     result = subprocess.run(command, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (result.returncode, result.stderr) == (1, b"")
+
+
+def test_progress_shows_on_a_console_that_knows_only_the_carriage_return(capsys, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    bar, shown = ProgressBar("epoch", None), ""
+    bar.update(1, {"loss": 0.1234})
+    bar.update(2, {"loss": 1}, last=True)
+    for text in capsys.readouterr().err.removesuffix("\n").split("\r"):
+        shown = text + shown[len(text) :]
+    assert shown.rstrip() == "epoch  2  loss 1"
 
 
 AT_EXIT = """

@@ -9,7 +9,7 @@
 #include "rules/all.h"
 
 #ifdef _WIN32
-#define NOMINMAX
+#define NOMINMAX 1
 #define WIN32_LEAN_AND_MEAN
 #include <windows.h>
 #endif
