@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 
+#include "exports.h"
 #include "operators.h"
 #include "rules/all.h"
 
@@ -130,14 +131,6 @@ ort::Domain* create_domain(const ort::Api& api) {
 
 }  // namespace
 }  // namespace ort_optim
-
-#if defined(ORT_OPTIM_LINKED_IN)
-#define ORT_OPTIM_EXPORT extern "C"
-#elif defined(_WIN32)
-#define ORT_OPTIM_EXPORT extern "C" __declspec(dllexport)
-#else
-#define ORT_OPTIM_EXPORT extern "C" __attribute__((visibility("default")))
-#endif
 
 // The names of the operators, with spaces between them.
 ORT_OPTIM_EXPORT const char* ort_optim_operators() {

@@ -4,14 +4,9 @@
 #include <algorithm>
 #include <cstdint>
 
+#include "../exports.h"
 #include "loans.h"
 #include "python.h"
-
-#ifdef _WIN32
-#define ORT_OPTIM_EXPORT extern "C" __declspec(dllexport)
-#else
-#define ORT_OPTIM_EXPORT extern "C" __attribute__((visibility("default")))
-#endif
 
 namespace {
 
