@@ -74,6 +74,10 @@ class Actor:
             raise RuntimeError(self._failure)
         return getattr(self, method)(*arguments)
 
+    def only(self, method: str, *arguments: Any) -> Any:
+        [result] = getattr(self, method)(*arguments)
+        return result
+
     def failure(self) -> str:
         return self._failure
 
@@ -88,6 +92,7 @@ class Link:
 
     def _start(self) -> None:
         self._actor: Any = self._kind.remote(*self._arguments)
+        self._calls = {1: self._actor.call}
         self._outbox: tuple[int, list[Order]] = 0, []
         self._bytes, self._flushed = 0, None
 
@@ -114,12 +119,24 @@ class Link:
         if self._outbox[1]:
             self._flushed = self.call("failure")
 
-    def call(self, method: str, *arguments: Any, returns: int = 1) -> Any:
-        """Returns references. Orders would be lost with a failed reference in `arguments`."""
-        (first, orders), call = self._outbox, self._actor.call
-        call = call if returns == 1 else call.options(num_returns=returns)
-        references = call.remote(first, orders, method, *arguments)
-        self._outbox, self._bytes = (first + len(orders), []), 0
+    def call(self, method: str, *arguments: Any) -> Any:
+        """Returns a reference to the result."""
+        return self._send(1, method, arguments)
+
+    def several(self, count: int, method: str, *arguments: Any) -> list[Any]:
+        """For a method that returns a list of so many: a reference to each of its items."""
+        if count == 1:
+            return [self.call("only", method, *arguments)]
+        return self._send(count, method, arguments)
+
+    def _send(self, returns: int, method: str, arguments: Sequence[Any]) -> Any:
+        if returns not in self._calls:
+            self._calls[returns] = self._actor.call.options(num_returns=returns)
+        first, orders = self._outbox
+        references = self._calls[returns].remote(first, orders, method, *arguments)
+        # A call never arrives if a reference among its arguments fails, so its orders go again.
+        if not any(isinstance(argument, ray.ObjectRef) for argument in arguments):
+            self._outbox, self._bytes = (first + len(orders), []), 0
         return references
 
 
@@ -132,6 +149,20 @@ def results(references: Sequence[Any]) -> list[Any]:
             with suppress(RayError):
                 ray.get(reference)
         raise
+
+
+def answers(references: Sequence[Any]) -> list[Any]:
+    """As `results`, for calls that return what is wrong with a batch. It raises the first."""
+    found = results(references)
+    for error in (answer for answer in found if isinstance(answer, Exception)):
+        raise error
+    return found
+
+
+def portable(error: Exception) -> Exception:
+    """An error for an actor to return. ORT's own cannot be pickled."""
+    is_known = type(error).__module__.partition(".")[0] in ("builtins", "ort_optim")
+    return error if is_known else RuntimeError(f"{type(error).__name__}: {error}")
 
 
 def failures(links: Sequence[Link]) -> dict[Link, str]:

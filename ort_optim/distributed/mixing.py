@@ -20,6 +20,7 @@ from ort_optim.ir import edges, nodes
 from ort_optim.model import layers
 from ort_optim.model.body import View
 from ort_optim.model.lowering import opset_of
+from ort_optim.model.sites import Site
 from ort_optim.program.objective import Objective
 from ort_optim.recorder import Recorder
 
@@ -35,16 +36,23 @@ _LINEAR = (*_MOVES, *_SUMS[:2], "Add", "Sum", "Sub", "Neg")
 
 
 def why_not_in_parts(
-    objective: Objective, shapes: Mapping[str, tuple[int, ...]], cut: Collection[str]
+    objective: Objective,
+    shapes: Mapping[str, tuple[int, ...]],
+    cut: Collection[str],
+    admitted: Mapping[Site, bool] | None = None,
 ) -> str | None:
-    """What keeps a batch of these `shapes` whole, if the inputs `cut` have a row a sample."""
+    """What keeps a batch of these `shapes` whole, if the inputs `cut` have a row a sample.
+
+    The ids at the sites in `admitted` get rows in their order, and True says that they are counted.
+    """
     if objective.forward.training.layers()["BatchNorm"]:
         return "BatchNorm takes its statistics from the whole batch"
     if any(criterion.kind == "in_batch_softmax" for criterion in objective.criteria):
         return "in_batch_softmax compares each sample with the others"
     larger = {n: (shape[0] + 1, *shape[1:]) if n in cut else shape for n, shape in shapes.items()}
     try:
-        return _Flow(objective, shapes, larger, cut).fault()
+        flow = _Flow(objective, shapes, larger, cut)
+        return flow.fault() or flow.disorder(admitted or {})
     except ValueError as error:
         return f"the model does not take another size of batch ({error})"
 
@@ -104,6 +112,18 @@ class _Flow:
         for criterion in (own for own in self._objective.criteria if own.kind != OWN):
             for name in (name for name in criterion.outputs if self._axes(name) != [0]):
                 return f"{name!r} may have no row for each sample"
+        return None
+
+    def disorder(self, admitted: Mapping[Site, bool]) -> str | None:
+        """Why the parts' ids, one after another, would not be those of the batch."""
+        for site, counted in admitted.items():
+            sources = site.inputs if site.moved else [site.indices]
+            is_shared = any(self._axes(name) == [] for name in sources)
+            if counted and is_shared:
+                return f"each part would count the same ids of {site.table!r}"
+            behind = () if site.moved else edges.prune(self._tape.forward, [site.indices])
+            if any(any(self._axes(name) or ()) for node in behind for name in node.output):
+                return f"the ids of {site.table!r} are not computed a sample after another"
         return None
 
     def _follow(self, node: View) -> bool:

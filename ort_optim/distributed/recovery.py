@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from types import TracebackType
+from typing import cast
 
 from ray.exceptions import RayError
 
@@ -15,6 +16,7 @@ from ort_optim.checkpoint.saved import checksum_of
 from ort_optim.devices.buffers import Buffer
 from ort_optim.distributed.actors import Link, failures, plain
 from ort_optim.distributed.sharded import ShardedBuffer, Shards
+from ort_optim.distributed.sharded_keys import ShardedKeyMap
 from ort_optim.distributed.worker_pool import ATTEMPTS
 from ort_optim.runtime import loading
 from ort_optim.runtime.changes import Snapshot
@@ -118,6 +120,8 @@ class Recovery:
         for name, source in self._frozen.items():
             if source.shape == store.tensor(name).shape:
                 store.tensor(name).start_as(source)
+        for keys in store.keys.values():
+            cast(ShardedKeyMap, keys).start()
         self.watch(store)
         shards.ask("gather", {})
 

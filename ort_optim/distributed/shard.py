@@ -13,8 +13,8 @@ from ort_optim.checkpoint.files import Layout
 from ort_optim.checkpoint.saved import ANY_HEADER, opened
 from ort_optim.devices.buffers import Buffer
 from ort_optim.devices.cpu import core_count
-from ort_optim.distributed.actors import Actor
-from ort_optim.distributed.sums import side_by_side
+from ort_optim.distributed.registry import Registry, Share
+from ort_optim.distributed.sums import side_by_side, summed
 from ort_optim.graph.checks import StepOptions
 from ort_optim.graph.groups import Assigned
 from ort_optim.program import accumulation
@@ -28,71 +28,102 @@ from ort_optim.tables.table_optimizer import StepScalars, TableOptimizer
 
 
 class Staging(NamedTuple):
-    """The tables whose gradients a shard gets, how to check them, and the number of the first."""
+    """The tables whose gradients a shard gets, how to check them, and the number of the first.
+
+    The gradients of so many `parked` micro-batches count too.
+    """
 
     names: Sequence[str]
     options: StepOptions
     first: int
+    parked: int
 
 
-class Shard(Actor):
+class Shard(Registry):
     """Holds rows, numbered from 0. A step on them is staged, and then applied or forgotten."""
 
     def __init__(self, number: int, count: int, kernels: str, threads: int) -> None:
-        self.number, self._count, self._kernels = number, count, kernels
-        self._threads = min(threads, core_count())
-        self.clear()
+        self.number, self._kernels, self._threads = number, kernels, min(threads, core_count())
+        super().__init__(count)
 
     def clear(self) -> None:
-        self._tensors: dict[Place, Buffer] = {}
+        super().clear()
+        self._unstepped: dict[Place, Buffer] = {}
         self._optimizer: TableOptimizer | None = None
         self._staged: dict[str, SparseGrad] | None = None
-        self._kept: dict[int, Any] = {}
+        self._parked: list[Results] = []
         self._files = ExitStack()
+
+    def _tensor(self, place: Place) -> Buffer:
+        if place in self._unstepped:
+            return self._unstepped[place]
+        assert self._optimizer
+        return self._optimizer.store.tensor(*place)
 
     def create(
         self, place: Place, shape: tuple[int, ...], dtype: np.dtype, folder: Path | None
     ) -> None:
-        self._tensors[place] = placement.zeros(folder, None, place[1], shape, dtype)
+        self._unstepped[place] = placement.zeros(folder, None, place[1], shape, dtype)
 
     def hold(self, groups: Assigned) -> None:
         """Get ready to step the members of `groups`."""
-        tables = {
-            name: {slot: b for (owner, slot), b in self._tensors.items() if owner == name}
-            for group in groups
-            for name in group.names
-        }
+        tables: dict[str, dict[str | None, Buffer]] = {n: {} for g in groups for n in g.names}
+        for name, slot in [place for place in self._unstepped if place[0] in tables]:
+            tables[name][slot] = self._unstepped.pop((name, slot))
         self._optimizer = TableOptimizer(tables, groups, self._kernels, self._threads)
 
     def resize(self, place: Place, rows: int) -> None:
-        name, store = place[0], self._optimizer and self._optimizer.store
-        if rows == self._tensors[place].shape[0]:
+        if rows == self._tensor(place).shape[0]:
             return
-        if store and name in store.shapes:
-            store.resize(name, rows)
-            self._tensors |= {(name, slot): b for slot, b in store.table(name).items()}
-        else:
-            self._tensors[place] = self._tensors[place].resized(rows)
+        if place in self._unstepped:
+            self._unstepped[place] = self._unstepped[place].resized(rows)
+        elif self._optimizer:
+            self._optimizer.store.resize(place[0], rows)
 
     def edit(self, place: Place, method: str, *arguments: Any) -> None:
         """Call a method of `Buffer`, in whose arguments a place stands for its tensor."""
-        given = (self._tensors[x] if isinstance(x, tuple) else x for x in arguments)
-        getattr(self._tensors[place], method)(*given)
+        given = (self._tensor(x) if isinstance(x, tuple) else x for x in arguments)
+        getattr(self._tensor(place), method)(*given)
 
-    def keep(self, token: int, place: Place, rows: np.ndarray) -> None:
-        self._kept[token] = place, rows.copy(), self._tensors[place].take(rows)
+    def gather(self, wanted: Mapping[Place, np.ndarray]) -> dict[Place, np.ndarray]:
+        return {place: self._tensor(place).take(rows) for place, rows in wanted.items()}
 
-    def restore(self, token: int) -> None:
-        place, rows, values = self._kept[token]
-        self._tensors[place].put(rows, values)
+    def renew(self, *shares: Mapping[str, Share]) -> None:
+        """Carry out what the keepers have decided on a batch's new ids."""
+        for name, share in (item for own in shares for item in own.items()):
+            assert self._optimizer
+            share.renewal.carry_out(self._optimizer.store, name, self._enter(name, share))
 
-    def forget(self, token: int) -> None:
-        self._kept.pop(token, None)
+    def serve(
+        self, slots: Mapping[str, str], stamps: Mapping[str, int], keepers: int, *given: Any
+    ) -> list[dict[str, np.ndarray]]:
+        """Given the shares of so many `keepers` and then the workers' requests, each one's rows.
 
-    def gather(self, *requests: Mapping[Place, np.ndarray]) -> Any:
-        """Read rows. Each request gets a result of its own."""
-        taken = [{at: self._tensors[at].take(rows) for at, rows in r.items()} for r in requests]
-        return taken if len(taken) > 1 else taken[0]
+        `slots` names the state that stands in for some weights, and `stamps` has a time for the
+        tables in which a row may change by being asked for.
+        """
+        self.renew(*given[:keepers])
+        for request in given[keepers:]:
+            for name, time in stamps.items():
+                self._stamp(name, request[name], time)
+        return [
+            {name: self._tensor((name, slots.get(name))).take(rows) for name, rows in own.items()}
+            for own in given[keepers:]
+        ]
+
+    def _stamp(self, name: str, rows: np.ndarray, time: int) -> None:
+        if time:
+            self._stamps.write(name, rows, self._tensor((name, None)).shape[0], time)
+
+    def park(self, after: int, *sums: Results | None) -> None:
+        """Keep a micro-batch's gradients, as those that follow so many others."""
+        del self._parked[after:]
+        if None not in sums:
+            total = summed(own for own in sums if own)
+            self._parked.append({k: np.require(x, requirements="O") for k, x in total.items()})
+
+    def parked(self, key: str, count: int) -> np.ndarray:
+        return np.concatenate([own[key] for own in self._parked[:count] if key in own])
 
     def stage(self, staging: Staging, *sums: Results | None) -> np.ndarray | None:
         """Sum the workers' gradients, and report on them. A worker that fails gives None."""
@@ -101,12 +132,12 @@ class Shard(Actor):
             return None
         assert self._optimizer
         store, sessions = self._optimizer.store, self._optimizer.sessions
-        values = side_by_side([own for own in sums if own])
+        values = side_by_side([*self._parked[: staging.parked], *filter(None, sums)])
         key = "average", staging.options, staging.first, *values
         if (runner := sessions.get(key)) is None:
             params = declared_params(store, staging.names)
             graph = accumulation.average(
-                values, {n: params[n] for n in staging.names}, *staging[1:], sessions.fused
+                values, {n: params[n] for n in staging.names}, *staging[1:3], sessions.fused
             )
             runner = Runner.open(sessions, key, graph, pool=False)
         results = runner.run(values | {store.key(n): store.tensor(n) for n in staging.names})
@@ -115,18 +146,21 @@ class Shard(Actor):
 
     def stage_sweep(self, names: Sequence[str]) -> None:
         """Stage a step on no rows, in which a rule still makes any pass over every row."""
-        self._staged = {name: no_rows(self._tensors[name, None].shape) for name in names}
+        self._staged = {name: no_rows(self._tensor((name, None)).shape) for name in names}
 
-    def step(self, scalars: StepScalars, scale: float) -> None:
+    def step(self, scalars: StepScalars, scale: float, stamp: int) -> None:
         """Apply what is staged, times the `scale` that the driver's graph gave, at most once."""
         staged, self._staged = self._staged, None
         if staged and self._optimizer:
-            for gradient in staged.values() if scale != 1 else ():
-                np.multiply(gradient.values, np.float32(scale), out=gradient.values)
+            self._parked = []
+            for name, gradient in staged.items():
+                self._stamp(name, gradient.indices, stamp)
+                if scale != 1:
+                    np.multiply(gradient.values, np.float32(scale), out=gradient.values)
             self._optimizer.step(scalars, staged)
 
     def save(self, path: str, places: Mapping[str, Place]) -> str:
-        tensors = {key: self._tensors[place] for key, place in places.items()}
+        tensors = {key: self._tensor(place) for key, place in places.items()}
         return Layout().write(path, {"shard": [self.number, self._count]}, tensors)
 
     def open(self, path: str, checksum: str) -> None:
@@ -141,4 +175,4 @@ class Shard(Actor):
     def load(self, places: Mapping[str, Place]) -> None:
         with self._files:
             for key, place in places.items():
-                self._saved.read_into(key, self._tensors[place], self.number, self._count)
+                self._saved.read_into(key, self._tensor(place), self.number, self._count)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
@@ -34,7 +32,6 @@ class Shards:
         access: Callable[[str | None], AbstractContextManager[Any]],
     ) -> None:
         self.links, self._folder, self.access = links, folder, access
-        self._tokens, self._spent = itertools.count(), list[int]()
 
     def order(self, *order: Any) -> None:
         for link in self.links:
@@ -73,21 +70,16 @@ class Shards:
 
     def sweep(self, names: Sequence[str], scalars: StepScalars) -> Work:
         self.order("stage_sweep", names)
-        return partial(self.order, "step", scalars, 1.0)
+        return partial(self.order, "step", scalars, 1.0, 0)
 
-    def kept(self, place: Place, rows: np.ndarray) -> Callable[[], None]:
-        """The values stay on the shards, for as long as the result is in use."""
-        while self._spent:
-            self.order("forget", self._spent.pop())
-        token = next(self._tokens)
-        for link, (_, own) in zip(self.links, self.split(rows), strict=True):
-            link.order("keep", token, place, own)
+    def stamped(self, name: str, time: int, part: str) -> np.ndarray:
+        """As `Stamps.since`. The places of a part lie on one shard."""
+        found = self.ask("stamped", name, time, part)
+        return np.concatenate(found) if part else self.joined(found)
 
-        def restore() -> None:
-            self.order("restore", token)
-
-        weakref.finalize(restore, self._spent.append, token)
-        return restore
+    def joined(self, numbers: Sequence[np.ndarray]) -> np.ndarray:
+        """The rows that have these numbers on each shard."""
+        return np.concatenate([own * len(self.links) + i for i, own in enumerate(numbers)])
 
 
 class ShardedBuffer(Buffer):
@@ -142,9 +134,6 @@ class ShardedBuffer(Buffer):
     def put(self, rows: np.ndarray, values: np.ndarray) -> None:
         for link, (places, own) in zip(self.shards.links, self.shards.split(rows), strict=True):
             link.order("edit", self.place, "put", own, values[places])
-
-    def kept(self, rows: np.ndarray) -> Callable[[], None]:
-        return self.shards.kept(self.place, rows)
 
     def fill(self, value: float) -> None:
         self.shards.order("edit", self.place, "fill", value)

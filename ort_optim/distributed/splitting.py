@@ -8,15 +8,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ort_optim.distributed.datasets import Span
 from ort_optim.ir import edges
 from ort_optim.model.sites import Sites
+from ort_optim.tables.ids import ArrowIds
 from ort_optim.trainer.plans import Batch
 
 
 class Piece(NamedTuple):
-    """The samples of a batch that one worker gets."""
+    """The samples of a batch that one worker gets: a graph's feeds, or rows of a data set."""
 
-    feeds: Mapping[str, Any]
+    data: Mapping[str, Any] | Span
     samples: int
 
 
@@ -37,8 +39,16 @@ class Splitter:
                 own = sites.chain(bag.indices)[1] | (read if bag.weights else set())
                 self._bags.setdefault(offsets, set()).update(own & set(sites.data) - {offsets})
 
-    def pieces(self, batch: Batch) -> tuple[list[Piece], tuple[str, ...]]:
-        """Each has two samples or more. Also returns the names of the inputs that are cut."""
+    def even(self, span: Span) -> list[Piece]:
+        return [Piece(span[start:stop], stop - start) for start, stop in self._ranges(len(span))]
+
+    def _ranges(self, samples: int) -> list[tuple[int, int]]:
+        """Each has two samples or more, unless there is only one."""
+        count = max(min(self._workers, samples // 2), 1)
+        return list(pairwise(samples * i // count for i in range(count + 1)))
+
+    def pieces(self, batch: Batch, span: Span | None) -> tuple[list[Piece], tuple[str, ...]]:
+        """Also returns the names of the inputs that are cut. With a `span`, it is of that."""
         feeds: Mapping[str, Any] = batch.feeds
         bags = {
             offsets: [name for name in entries if name in feeds]
@@ -47,8 +57,9 @@ class Splitter:
         }
         ragged = {name for offsets, entries in bags.items() for name in (offsets, *entries)}
         samples = self._samples(batch, ragged, bags)
-        if (count := min(self._workers, samples // 2)) < 2:
-            return [Piece(feeds, samples)], ()
+        whole = [Piece(span or feeds, samples)], ()
+        if len(ranges := self._ranges(samples)) < 2 or (span and bags):
+            return whole
         if not all(_are_offsets(feeds[n], samples, [feeds[e] for e in bags[n]]) for n in bags):
             ragged, bags = set(), {}
 
@@ -60,14 +71,17 @@ class Splitter:
             and array.shape[:1] == (samples,)
             and not (name in declared and (declared[name][1] or [None])[0])
         ]
+        if span:  # All of its columns are cut alike.
+            columns = [name for name, array in feeds.items() if array.shape[:1] == (len(span),)]
+            return (self.even(span), tuple(cut)) if cut == columns else whole
         pieces = []
-        for start, stop in pairwise(samples * i // count for i in range(count + 1)):
-            own = {**feeds, **{name: feeds[name][start:stop] for name in cut}}
+        for start, stop in ranges:
+            own = {**feeds, **{name: _part(feeds[name], start, stop) for name in cut}}
             for name, entries in bags.items():
                 offsets = feeds[name]
-                span = slice(offsets[start], offsets[stop] if stop < len(offsets) else None)
+                ends = offsets[start], offsets[stop] if stop < len(offsets) else None
                 own[name] = offsets[start : stop + len(offsets) - samples] - offsets[start]
-                own |= {entry: feeds[entry][span] for entry in entries}
+                own |= {entry: _part(feeds[entry], *ends) for entry in entries}
             pieces.append(Piece(own, stop - start))
         return pieces, (*cut, *sorted(ragged))
 
@@ -78,6 +92,10 @@ class Splitter:
             return batch.samples()
         sizes = [a.shape[0] for name, a in batch.feeds.items() if name not in ragged and a.shape]
         return sizes[0] if sizes else batch.feeds[next(iter(bags))].size
+
+
+def _part(array: Any, start: int, stop: int | None) -> Any:
+    return array.part(slice(start, stop)) if isinstance(array, ArrowIds) else array[start:stop]
 
 
 def _are_offsets(offsets: np.ndarray, bags: int, entries: list[np.ndarray]) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import Any, ClassVar
 
@@ -13,19 +14,21 @@ from ort_optim.checkpoint import saved
 from ort_optim.devices.base import Device
 from ort_optim.devices.files import readable
 from ort_optim.distributed.actors import Link, checked_options, join_or_start, plain
-from ort_optim.distributed.datasets import Reading, is_dataset
+from ort_optim.distributed.datasets import Reading, Span, is_dataset
 from ort_optim.distributed.engine import RayEngine
 from ort_optim.distributed.folders import Folders
 from ort_optim.distributed.recovery import Recovery, RolledBack
 from ort_optim.distributed.shard import Shard
+from ort_optim.distributed.sharded_keys import ShardedKeyMap
 from ort_optim.distributed.worker import Worker
-from ort_optim.distributed.worker_pool import ATTEMPTS, WorkerPool
+from ort_optim.distributed.worker_pool import ATTEMPTS
 from ort_optim.graph.groups import Rules
 from ort_optim.model.storage import Source
 from ort_optim.notices import warn
 from ort_optim.runtime.store import Storage
 from ort_optim.tables.placement import Placement
 from ort_optim.trainer.engine import Engine
+from ort_optim.trainer.plans import Batch
 from ort_optim.trainer.trainer import Trainer
 
 _WORTH_SHARDING = 1 << 26
@@ -122,6 +125,8 @@ class RayTrainer(Trainer):
         }
         self._recovery = Recovery(links, placement.folder, frozen)
         self._shards = shards = self._recovery.shards
+        for number, (name, keys) in enumerate(placement.keys.items()):
+            placement.keys[name] = ShardedKeyMap(keys, shards, links[number % count])
         homes = placement.homes() | {
             name: partial(shards.zeros, name) for name in placement.compact
         }
@@ -132,10 +137,17 @@ class RayTrainer(Trainer):
         given = self._tables, {name: array.dtype for name, array in self._forward.weights.items()}
         device, kernels = self._device, self._kernels
         workers = self._start("worker", self._ACTORS[0], lambda _, n: (device, kernels, n, *given))
-        self._pool = WorkerPool(workers, self._shards)
-        return RayEngine(
-            *parts, pool=self._pool, shards=self._shards, always_split=self._always_split
-        )
+        engine = RayEngine(
+            *parts, plans=self._plans, workers=workers, shards=self._shards,
+            always_split=self._always_split,
+        )  # fmt: skip
+        self._pool, self._dealer = engine.pool, engine.dealer
+        return engine
+
+    def _batch(self, inputs: Any, target: Any, sample_weight: Any) -> Batch:
+        if isinstance(inputs, Span):
+            return self._dealer.batch(inputs, super()._batch)
+        return super()._batch(inputs, target, sample_weight)
 
     @property
     def device(self) -> str:
@@ -164,14 +176,15 @@ class RayTrainer(Trainer):
             "batch_size", 1024 if batch_size is None else batch_size, at_least=1
         )
         labelled = any(criterion.takes_target for criterion in self._criteria)
-        reading = Reading(size, target, sample_weight, self._plans.inputs, labelled)
         place, returns = options.get("checkpoint"), list[int]()
+        inputs = self._plans.inputs
+        reading = Reading(size, target, sample_weight, inputs, labelled, place is not None)
         once = any(isinstance(source, Iterator) for source in (batches, validation))
         while True:
             try:
-                return super().fit(
-                    reading.of(batches), validation=reading.of(validation), **options
-                )
+                with ExitStack() as opened:
+                    training, held_out = (reading.of(own, opened) for own in (batches, validation))
+                    return super().fit(training, validation=held_out, **options)
             except RolledBack as event:
                 returns.append(event.step_count)
                 stuck = returns.count(event.step_count) >= ATTEMPTS

@@ -1,48 +1,61 @@
-"""The actor that runs part of a batch through a graph. It holds nothing that trains."""
+"""The actor that reads a piece of a batch, and runs it. It holds nothing that trains."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ort_optim.checkpoint.contents import owner
+from ort_optim.checkpoint.contents import buffer_key, owner
 from ort_optim.devices.buffers import Buffer
 from ort_optim.devices.cpu import core_count
-from ort_optim.distributed.actors import Actor
-from ort_optim.kernels.rows import add_rows
+from ort_optim.distributed.actors import Actor, portable
+from ort_optim.distributed.datasets import Span
+from ort_optim.distributed.reader import Part, Reader, Route, Tables
 from ort_optim.program.accumulation import parse_key, pending_key
-from ort_optim.program.graphs import KeyedGraph
 from ort_optim.runtime.gradients import Array
 from ort_optim.runtime.runner import Results, Runner
 from ort_optim.runtime.selection import choose_library, open_device
 from ort_optim.runtime.sessions import Sessions
-from ort_optim.tables.compact import Place, Rooms
+from ort_optim.tables.compact import Rooms
+from ort_optim.tables.lookups import Lookups
 from ort_optim.trainer.data import explaining
 
 
-@dataclass(frozen=True)
-class Job:
-    """A worker's part of a batch.
+class Report(NamedTuple):
+    """What the driver learns of a piece.
+
+    Attributes:
+        shapes, fingerprint: Those of the feeds, if the piece is of a data set.
+        distinct: The most distinct raw ids that it has for a table.
+        strangers: One id for each table whose ids have so far been of another kind.
+    """
+
+    shapes: Mapping[str, tuple[int, ...]]
+    fingerprint: int
+    distinct: int
+    strangers: Mapping[str, np.ndarray]
+
+
+class Job(NamedTuple):
+    """What a worker does with the piece that it has read.
 
     Attributes:
         key: That of the graph to run.
-        values: The data and the scalars, by key.
-        rows: Those that the shards send of each tensor, in the order of its compact table.
-        staged: Whether their gradients go back to the shards, and not to the driver.
+        staged: Whether the tables' gradients go to the shards, and not to the driver.
+        shown: The keys of the data that the driver wants with the results.
     """
 
     key: Hashable
-    values: Mapping[str, Array]
-    rows: Mapping[Place, np.ndarray]
+    scalars: Mapping[str, Array]
     staged: bool
+    shown: Collection[str]
 
 
 class Worker(Actor):
-    """Runs jobs. `tables` is as for `explaining`, and `dtypes` has each table's type."""
+    """Reads pieces and runs them. `tables` is as for `explaining`; `dtypes` has each one's type."""
 
     def __init__(
         self,
@@ -53,8 +66,10 @@ class Worker(Actor):
         dtypes: Mapping[str, np.dtype],
     ) -> None:
         self._choices, self._tables, self._dtypes = (device, kernels, threads), tables, dtypes
-        self._graphs: dict[Hashable, KeyedGraph] = {}
+        self._learned: dict[Hashable, Any] = {}
         self._frozen: dict[str, Buffer] = {}
+        self._parts: dict[int, Part] = {}
+        self._blocks: dict[Any, Any] = {}
 
     def start(self) -> frozenset[str]:
         """Returns the operators that it has kernels for."""
@@ -65,83 +80,96 @@ class Worker(Actor):
         self._rooms = Rooms(device)
         return frozenset(self._sessions.fused)
 
-    def learn(self, key: Hashable, graph: KeyedGraph) -> None:
-        self._graphs[key] = graph
+    def learn(self, key: Hashable, graph_or_reader: Any) -> None:
+        self._learned[key] = graph_or_reader
 
     def freeze(self, weights: Mapping[str, np.ndarray]) -> None:
         self._frozen = {name: self._rooms.holding(name, array) for name, array in weights.items()}
 
+    def read(
+        self, deals: Sequence[int], key: Hashable, number: int, data: Any, tables: Tables
+    ) -> list[Any]:
+        """A report or the piece's error; then for each shard, questions on ids or else a request.
+
+        The piece is of the last of the `deals` that the driver still has a use for.
+        """
+        self._parts = {deal: part for deal, part in self._parts.items() if deal in deals}
+        reader: Reader = self._learned[key]
+        lookups = Lookups(
+            reader.places, reader.types, lambda _: copy.deepcopy(self._learned[key].graph),
+            self._sessions, lambda name: self._frozen[buffer_key(name)],
+        )  # fmt: skip
+        shapes, fingerprint = {}, 0
+        try:
+            with explaining(self._tables):
+                if isinstance(span := data, Span):
+                    data = reader.gate.feeds(*span.fetched(self._blocks))
+                    shapes = {name: array.shape for name, array in data.items()}
+                    fingerprint = span.reading.fingerprinted and reader.gate.fingerprint(data)
+                self._parts[deals[-1]] = part = Part(data, number, reader, lookups, tables)
+        except Exception as error:
+            return [portable(error), *[None] * tables.shards]
+        ids = {name: inquiry.ids for name, inquiry in part.inquiries.items()}
+        strangers = {name: own[:1] for name, own in ids.items() if own.dtype != tables.kinds[name]}
+        report = Report(shapes, fingerprint, max(map(len, ids.values()), default=0), strangers)
+        return [report, *(part.questions() if ids else part.requests())]
+
+    def ask(self, deal: int, keepers: int, *found: Any) -> list[dict[str, np.ndarray]]:
+        """From the rows that so many `keepers` give, and the shards' answers, to requests."""
+        given = {name: rows for own in found[:keepers] for name, rows in own.items()}
+        self._parts[deal].resolve(found[keepers:], given)
+        return self._parts[deal].requests()
+
     def run(
-        self, job: Job, weights: Mapping[str, np.ndarray], *blocks: Mapping[Place, np.ndarray]
-    ) -> Any:
+        self,
+        deal: int,
+        job: Job,
+        weights: Mapping[str, np.ndarray],
+        *blocks: Mapping[str, np.ndarray],
+    ) -> list[Any]:
         """The results, or the batch's error; for a staged job, then the sums for each shard."""
+        part = self._parts[deal]
         sums: list[Any] = [None] * len(blocks)
         try:
             with explaining(self._tables):
-                routes = {at[0]: _Route(rows, len(blocks)) for at, rows in job.rows.items()}
                 tables = {
-                    at[0]: routes[at[0]].table([block[at] for block in blocks], self._dtypes[at[0]])
-                    for at in job.rows
+                    name: route.table([block[name] for block in blocks], self._dtypes[name])
+                    for name, route in part.routes.items()
                 }
-                results: Any = self._results(job, weights, tables)
+                results: Any = self._results(job, part.values, weights, tables)
             if not results.get("status"):
-                sums = _routed(results, routes, job.staged, len(blocks))
+                sums = _routed(results, part.routes, job.staged, len(blocks))
         except Exception as error:
-            # ORT's own errors cannot be pickled.
-            known = type(error).__module__ == "builtins"
-            results = error if known else RuntimeError(f"{type(error).__name__}: {error}")
-        return [results, *sums] if job.staged else results
+            results = portable(error)
+        return [results, *sums] if job.staged else [results]
 
     def _results(
-        self, job: Job, weights: Mapping[str, np.ndarray], tables: Mapping[str, np.ndarray]
+        self,
+        job: Job,
+        data: Mapping[str, Array],
+        weights: Mapping[str, np.ndarray],
+        tables: Mapping[str, np.ndarray],
     ) -> Results:
         """With a status comes its `error`."""
         runner: Runner = self._sessions.get(job.key) or Runner.open(
-            self._sessions, job.key, copy.deepcopy(self._graphs[job.key])
+            self._sessions, job.key, copy.deepcopy(self._learned[job.key])
         )
         keys = (key for key in runner.inputs.values() if key.startswith(("params/", "buffers/")))
         arrays = {**weights, **{key: tables[owner(key)] for key in keys if owner(key) in tables}}
         held = {key: self._rooms.holding(key, array) for key, array in arrays.items()}
-        results = runner.run({**self._frozen, **held, **job.values})
+        results = runner.run({**self._frozen, **held, **data, **job.scalars})
         if status := int(results.get("status", 0)):
             results["error"] = runner.faults.error(status, float(results["loss"]))
-        return results
-
-
-class _Route:
-    """Which shard each row of a compact table comes from."""
-
-    def __init__(self, rows: np.ndarray, shards: int) -> None:
-        owners = (rows % shards).astype(np.uint16)
-        self.order, self.rows = owners.argsort(kind="stable"), rows
-        self.ends = np.cumsum(np.bincount(owners, minlength=shards))
-
-    def table(self, blocks: list[np.ndarray], dtype: np.dtype) -> np.ndarray:
-        table = np.empty((len(self.rows) + 1, *blocks[0].shape[1:]), dtype)
-        table[-1] = 0
-        for places, block in zip(np.split(self.order, self.ends[:-1]), blocks, strict=True):
-            table[places] = block
-        return table
-
-    def summed(
-        self, indices: np.ndarray, values: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """A gradient by distinct rows of the table, a shard's after another's; where each ends."""
-        touched = np.zeros(len(self.rows), bool)
-        touched[indices] = True
-        touched = touched[self.order]
-        order, counts = self.order[touched], np.r_[0, np.cumsum(touched)]
-        places = np.empty(len(self.rows), np.int64)
-        places[order] = np.arange(len(order))
-        sums = np.zeros((len(order), *values.shape[1:]), np.float32)
-        add_rows(sums, places[indices], values, 1)
-        return self.rows[order], sums, counts[self.ends]
+        return results | {key: data[key] for key in job.shown}
 
 
 def _routed(
-    results: Results, routes: Mapping[str, _Route], staged: bool, shards: int
+    results: Results, routes: Mapping[str, Route], staged: bool, shards: int
 ) -> list[Results]:
-    """Sum the tables' gradients by row, and move them to their shards' sums if they are staged."""
+    """Sum the tables' gradients by row.
+
+    If they are staged, they move to their shards' sums, and `results` lists them as `staged`.
+    """
     parsed = {key: parse_key(key) for key in results if key.startswith("pending/")}
     counts = {key: results[key] for key, (_, kind, _) in parsed.items() if kind == "count"}
     sums = [dict(counts) for _ in range(shards)]
@@ -152,6 +180,7 @@ def _routed(
             if not staged:
                 results |= {indices: rows, values: totals}
                 continue
+            results.setdefault("staged", []).extend((indices, values))
             for key, array in ((indices, rows // shards), (values, totals)):
                 for own, part in zip(sums, np.split(array, ends[:-1]), strict=True):
                     own[key] = part

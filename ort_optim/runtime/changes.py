@@ -6,7 +6,7 @@ clears anything, so saves cannot disturb one another.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -72,41 +72,64 @@ class _RowStamps:
         return blocks[block] * row_kernels.BLOCK + place
 
 
+class Stamps:
+    """When each row of some tables was last written.
+
+    A `part` is a list that goes with a table, and has places of its own.
+    """
+
+    def __init__(self) -> None:
+        self._rows: dict[tuple[str, str], _RowStamps] = {}
+
+    def write(self, name: str, rows: np.ndarray, size: int, time: int, part: str = "") -> None:
+        """Of `size` rows. Numbers past those are ignored."""
+        stamps = self._rows.get((name, part)) or _RowStamps(0)
+        if stamps.rows.size < size:
+            stamps = self._rows[name, part] = stamps.enlarged(size)
+        row_kernels.stamp(stamps.rows.reshape(-1), stamps.blocks, rows, time)
+
+    def since(self, name: str, time: int, part: str = "") -> np.ndarray:
+        return (self._rows.get((name, part)) or _RowStamps(0)).since(time)
+
+
 class Changes:
     """The stamps of a run's tensors. Nothing is stamped before there are `snapshots`.
 
     `edits` counts the writes that were no step, and `recounted` is the stamp of the last
     assignment to the step count. `overwritten` has the checksums of the files that saves replaced.
+
+    `elsewhere` is as `Stamps.since`, for each table whose rows other processes stamp too.
     """
 
     def __init__(self) -> None:
         self.snapshots: list[Snapshot] = []
         self.overwritten: set[str | None] = set()
         self.time, self.edits, self.recounted = 1, 0, 0
+        self.elsewhere: dict[str, Callable[[str, int, str], np.ndarray]] = {}
         self._tensors: dict[str, int] = {}
-        self._rows: dict[tuple[str, str], _RowStamps] = {}
+        self._rows = Stamps()
 
     def stamp(self, names: Iterable[str]) -> None:
         """Any element of these tensors, or of their state, is about to be written."""
         self._tensors.update(dict.fromkeys(names, self.time))
 
     def stamp_rows(self, name: str, rows: np.ndarray | Buffer, size: int, part: str = "") -> None:
-        """These of a table's `size` rows are about to be written. Numbers past it are ignored.
-
-        A `part` is a list that goes with the table, and has places of its own.
-        """
+        """These of a table's `size` rows are about to be written, as for `Stamps`."""
         if self.snapshots:
-            stamps = self._rows.get((name, part)) or _RowStamps(0)
-            if stamps.rows.size < size:
-                stamps = self._rows[name, part] = stamps.enlarged(size)
             numbers = rows if isinstance(rows, np.ndarray) else rows.read()
-            row_kernels.stamp(stamps.rows.reshape(-1), stamps.blocks, numbers, self.time)
+            self._rows.write(name, numbers, size, self.time, part)
+
+    def stamping(self) -> int:
+        """The time with which to stamp rows `elsewhere`, or 0 if there is no need to."""
+        return self.time if self.snapshots else 0
 
     def rows(self, since: Snapshot, name: str, size: int, part: str = "") -> np.ndarray | None:
         """The rows that may differ from that checkpoint's, in order, or None for all."""
         if name not in since.tensors or self._tensors.get(name, 0) >= since.time:
             return None
-        rows = (self._rows.get((name, part)) or _RowStamps(0)).since(since.time)
+        rows = self._rows.since(name, since.time, part)
+        if name in self.elsewhere:
+            rows = np.union1d(rows, self.elsewhere[name](name, since.time, part))
         return rows[rows < size]
 
     def latest(self, with_state: bool) -> Snapshot | None:

@@ -34,9 +34,23 @@ class Journal:
         old = getattr(owner, name)
         self.do(lambda: setattr(owner, name, value), lambda: setattr(owner, name, old))
 
+    def undo(self) -> None:
+        for _, undo in self.entries[::-1]:
+            undo()
+
+    def redo(self) -> None:
+        for change, _ in self.entries:
+            change()
+
+    def start_again(self) -> None:
+        """Take back the changes so far for good, so that the step can be tried once more."""
+        while self.entries:
+            self.entries[-1][1]()
+            self.entries.pop()
+
     def settle(self) -> None:
         self._settling = True
-        for work in self.sequel if self._accepted() else [undo for _, undo in self.entries[::-1]]:
+        for work in self.sequel if self._accepted() else [self.undo]:
             work()
 
     @contextmanager
@@ -48,5 +62,5 @@ class Journal:
             yield
         finally:
             self._settling = settling
-            for change, _ in () if settling or self._accepted() else self.entries:
-                change()
+            if not (settling or self._accepted()):
+                self.redo()

@@ -48,7 +48,7 @@ def with_raw_ids(
     model.metadata_props.extend(forward.skeleton.metadata_props)
     for name in forward.constants:
         recorder.claim(name)
-    kinds = {name: keys.known.ids.dtype for name, keys in placement.keys.items()}
+    kinds = {name: keys.known.dtype for name, keys in placement.keys.items()}
     given = _retype(graph, recorder, placement, kinds)
 
     for name, keys in placement.keys.items():

@@ -57,6 +57,10 @@ class IdList:
         return self._column.room[: self.count]
 
     @property
+    def dtype(self) -> np.dtype:
+        return self._column.room.dtype
+
+    @property
     def nbytes(self) -> int:
         return self._column.room.nbytes + self._slots.nbytes
 
@@ -124,7 +128,23 @@ def vector(field: str, arrays: Mapping[str, np.ndarray], dtype: type = np.int64)
     return array
 
 
-def from_arrow(data: Any) -> Texts | None:
+class ArrowIds(Texts):
+    """Strings that stay in Arrow's buffers when they are cut, sent or told apart."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A slice would take all of its buffers with it.
+        return ArrowIds, (sys.modules["pyarrow"].concat_arrays([self._column]),)
+
+    def part(self, span: slice) -> ArrowIds:
+        return ArrowIds(self._column[span])
+
+    def distinct(self) -> tuple[np.ndarray, np.ndarray]:
+        """As `kernels.rows.distinct`."""
+        coded = self._column.dictionary_encode()
+        return coded.dictionary.to_numpy(zero_copy_only=False), coded.indices.to_numpy()
+
+
+def from_arrow(data: Any) -> ArrowIds | None:
     """A column of strings of Arrow, Polars or pandas, unless it has nulls or pyarrow is unused."""
     if isinstance(data, np.ndarray) or (arrow := sys.modules.get("pyarrow")) is None:
         return None
@@ -134,7 +154,7 @@ def from_arrow(data: Any) -> Texts | None:
         data = (data if hasattr(data, "chunks") else arrow.chunked_array(data)).combine_chunks()
     if not isinstance(data, arrow.Array) or data.null_count or not len(data):
         return None
-    return Texts(data.cast("large_string") if str(data.type) == "string_view" else data)
+    return ArrowIds(data.cast("large_string") if str(data.type) == "string_view" else data)
 
 
 def strings(what: str, data: object) -> np.ndarray | None:

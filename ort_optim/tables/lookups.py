@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,24 +29,26 @@ class Read(NamedTuple):
 class Lookups:
     """Finds which ids a batch looks up, before its step.
 
-    The inputs in `raw` may come as int64 or strings. `tensor` gives a weight by its name.
+    `places` has the place of each data input, and `types` the model's type for each one that may
+    come as int64 or strings. `graph` is as `ids_graph`, and `tensor` gives a weight by its name.
     """
 
     def __init__(
         self,
-        sites: Sites,
-        raw: Collection[str],
+        places: Mapping[str, int],
+        types: Mapping[str, np.dtype],
+        graph: Callable[[Sequence[Site]], KeyedGraph],
         sessions: Sessions,
         tensor: Callable[[str], Buffer],
     ) -> None:
-        self._sites, self._sessions, self._tensor = sites, sessions, tensor
-        self._types = {name: sites.body.tensor(name).dtype for name in raw}
+        self.places, self.types = places, types
+        self._graph, self._sessions, self._tensor = graph, sessions, tensor
 
     def for_the_model(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
         """Only the shape of a raw input matters to the model, which has its own type for it."""
         return dict(feeds) | {
             name: np.zeros(feeds[name].shape, dtype)
-            for name, dtype in self._types.items()
+            for name, dtype in self.types.items()
             if name in feeds and feeds[name].dtype != dtype
         }
 
@@ -77,8 +79,20 @@ class Lookups:
                 found[site] = Read(result)
         return found
 
+    def by_table(
+        self, sites: Sequence[Site], feeds: Mapping[str, Array]
+    ) -> dict[str, dict[Site, Read]]:
+        tables: dict[str, dict[Site, Read]] = {}
+        for site, read in self.read(sites, feeds).items():
+            tables.setdefault(site.table, {})[site] = read
+        return tables
+
     def in_order(self, reads: Mapping[Site, Read], feeds: Mapping[str, Array]) -> np.ndarray:
         """One table's ids: by input and then row-major, each element once, however it is read."""
+        return joined(next(iter(reads)).table, self.by_input(reads, feeds))
+
+    def by_input(self, reads: Mapping[Site, Read], feeds: Mapping[str, Array]) -> list[np.ndarray]:
+        """Those ids, apart for each input, and for each site that computes its own."""
         taken: dict[str, np.ndarray] = {}
         for site, read in ((site, read) for site, read in reads.items() if site.moved):
             sizes = [feeds[name].size for name in site.inputs]
@@ -87,25 +101,35 @@ class Lookups:
                 mask[read.places] = True
             for name, part in zip(site.inputs, np.split(mask, np.cumsum(sizes)), strict=False):
                 taken[name] = part | taken.get(name, False)
-        position = self._sites.data
+        position = self.places
         pieces = [(position[name], flat(feeds[name])[mask]) for name, mask in taken.items()]
         pieces += [
             (min(map(position.__getitem__, site.inputs), default=len(position)), read.ids)
             for site, read in reads.items()
             if not site.moved
         ]
-        ordered = [ids for _, ids in sorted(pieces, key=lambda piece: piece[0])]
-        return joined(next(iter(reads)).table, ordered)
+        return [ids for _, ids in sorted(pieces, key=lambda piece: piece[0])]
 
-    def _graph(self, sites: Sequence[Site]) -> KeyedGraph:
-        """Each site's ids, or their places if they are only moved from its inputs."""
-        builder = GraphBuilder(self._sites.forward)
-        builder.include_model()
-        for site in sites:
-            moved = site.inputs if site.moved else ()
-            places = {n: builder.input(f"places/{site.rows}/{n}", INT64, None) for n in moved}
-            builder.output(site.rows, self._sites.record(site, builder.recorder, places))
-        return builder.finish()
+
+def ids_graph(model: Sites, sites: Sequence[Site]) -> KeyedGraph:
+    """Each site's ids, or their places if they are only moved from its inputs."""
+    builder = GraphBuilder(model.forward)
+    builder.include_model()
+    for site in sites:
+        moved = site.inputs if site.moved else ()
+        places = {n: builder.input(f"places/{site.rows}/{n}", INT64, None) for n in moved}
+        builder.output(site.rows, model.record(site, builder.recorder, places))
+    return builder.finish()
+
+
+def row_numbers(table: str, ids: np.ndarray, size: int) -> np.ndarray:
+    """For a table without raw ids. Negative ones count from its end."""
+    lowest, highest = int(ids.min(initial=0)), int(ids.max(initial=0))
+    if lowest < -size or highest >= size:
+        raise IndexError(
+            f"index {highest if highest >= size else lowest} is out of range for {table!r}"
+        )
+    return ids if lowest >= 0 else np.where(ids < 0, ids + size, ids)
 
 
 def flat(array: Array) -> np.ndarray:

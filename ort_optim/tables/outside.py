@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,7 +21,7 @@ from ort_optim.runtime.sessions import Sessions
 from ort_optim.runtime.store import Store, Table
 from ort_optim.tables.compact import CompactTables, HostRows, RowSource, compacted, with_padding
 from ort_optim.tables.ids import strings
-from ort_optim.tables.lookups import Lookups, Read, flat
+from ort_optim.tables.lookups import Lookups, Read, flat, ids_graph, row_numbers
 from ort_optim.tables.placement import Placement
 
 RowsBySite: TypeAlias = dict[str, dict[Site, np.ndarray]]  # By table and site. -1 is no row.
@@ -59,74 +59,38 @@ class ExternalTables:
 
     @cached_property
     def lookups(self) -> Lookups:
-        raw = self.placement.raw if self.placement else ()
-        return Lookups(self.sites, raw, self._sessions, self._store.tensor)
+        sites, raw = self.sites, self.placement.raw if self.placement else ()
+        types, graph = {n: sites.body.tensor(n).dtype for n in raw}, partial(ids_graph, sites)
+        return Lookups(sites.data, types, graph, self._sessions, self._store.tensor)
 
     def rows(
         self, feeds: Mapping[str, Array], reads: Collection[str], journal: Journal | None = None
     ) -> RowsBySite:
         """With a `journal`, the batch is one to train on, and its new ids get rows."""
         rows: RowsBySite = {}
+        store = self._store
         for name, own in self._read(self.names, feeds, reads).items():
-            trains = journal is not None and name in self._store.shapes
-            if name not in self.keys:
-                rows[name] = {site: self._numbers(name, read.ids) for site, read in own.items()}
+            trains = journal is not None and name in store.shapes
+            if (keys := self.keys.get(name)) is None:
+                size = store.tensor(name).shape[0]
+                rows[name] = {site: row_numbers(name, read.ids, size) for site, read in own.items()}
+                for found in rows[name].values() if trains else ():
+                    store.changes.stamp_rows(name, found, size)
             elif journal and trains and len(own) == 1 and (site := next(iter(own))).is_input:
-                rows[name] = {site: self._admit(name, own[site].ids, journal)}
+                rows[name] = {site: keys.admit(own[site].ids, store, journal)}
             else:
                 if journal and trains:
-                    self._admit(name, self.lookups.in_order(own, feeds), journal)
-                rows[name] = {site: self.keys[name].find(read.ids) for site, read in own.items()}
-            for found in rows[name].values() if trains and name not in self.keys else ():
-                self._store.changes.stamp_rows(name, found, self._store.shapes[name][0])
+                    keys.admit(self.lookups.in_order(own, feeds), store, journal)
+                rows[name] = {site: keys.find(read.ids) for site, read in own.items()}
         return rows
+
+    def sites_of(self, names: Collection[str], reads: Collection[str]) -> list[Site]:
+        return [site for name in names for site in self.sites.tables[name] if site.rows in reads]
 
     def _read(
         self, names: Collection[str], feeds: Mapping[str, Array], reads: Collection[str]
     ) -> dict[str, dict[Site, Read]]:
-        sites = [s for name in names for s in self.sites.tables[name] if s.rows in reads]
-        by_table: dict[str, dict[Site, Read]] = {}
-        for site, read in self.lookups.read(sites, feeds).items():
-            by_table.setdefault(site.table, {})[site] = read
-        return by_table
-
-    def _numbers(self, name: str, ids: np.ndarray) -> np.ndarray:
-        size = self._store.tensor(name).shape[0]
-        lowest, highest = int(ids.min(initial=0)), int(ids.max(initial=0))
-        if lowest < -size or highest >= size:
-            raise IndexError(
-                f"index {highest if highest >= size else lowest} is out of range for {name!r}"
-            )
-        return ids if lowest >= 0 else np.where(ids < 0, ids + size, ids)
-
-    def _admit(self, name: str, ids: np.ndarray, journal: Journal) -> np.ndarray:
-        store, keys = self._store, self.keys[name]
-        rows, evicted = keys.admit(ids, not store.pending().terms, journal, store.changes)
-        before = store.shapes[name][0]
-        after = max(before, keys.known.count)
-        journal.note(lambda: store.changes.stamp_rows(name, rows, after))
-        if after > before or len(evicted):
-            fresh = np.concatenate([np.arange(before, after), evicted])
-            values = keys.draw(len(fresh), store.seed, journal)
-            kept = [
-                b.kept(evicted[evicted < before])
-                for b in store.table(name).values()
-                if len(evicted)
-            ]
-
-            def renew() -> None:
-                if after > before:
-                    store.resize(name, after)
-                store.renew(name, fresh, values)
-
-            def undo() -> None:
-                for restore in kept:
-                    restore()
-                if after > before:
-                    store.resize(name, before)
-
-            journal.do(renew, undo)
-        return rows
+        return self.lookups.by_table(self.sites_of(names, reads), feeds)
 
     def to_read(
         self, feeds: Mapping[str, Array], rows: RowsBySite, slots: Mapping[str, str]
@@ -135,7 +99,7 @@ class ExternalTables:
 
         `slots` names the state that stands in for some tables' weights.
         """
-        feeds, held = self.numbered(feeds, rows)
+        feeds, held = self._numbered(feeds, rows)
         wanted = {(n, slots.get(n)): with_padding(own, self.padding[n]) for n, own in held.items()}
         tables = {name: window for (name, _), window in self._copies.of(wanted).items()}
         tables |= {name: self._in_place(name)[slots.get(name)] for name in rows if name not in held}
@@ -145,7 +109,7 @@ class ExternalTables:
         self, feeds: Mapping[str, Array], rows: RowsBySite, journal: Journal
     ) -> tuple[dict[str, Array], dict[str, Table]]:
         """A plain step's data, and the tables that it updates in place."""
-        feeds, held = self.numbered(feeds, rows)
+        feeds, held = self._numbered(feeds, rows)
         tables = self._copies.to_step(held, self.padding, journal) if held else {}
         return feeds, tables | {name: self._in_place(name) for name in rows if name not in held}
 
@@ -160,7 +124,7 @@ class ExternalTables:
                 sums.update(zip(keys, places, strict=True))
         return sums, self._copies.to_step(held, {}, journal) if held else {}
 
-    def numbered(
+    def _numbered(
         self, feeds: Mapping[str, Array], rows: RowsBySite
     ) -> tuple[dict[str, Array], dict[str, np.ndarray]]:
         """A graph's data, with the sites' rows, and the rows that each compact table must hold."""
@@ -223,7 +187,7 @@ class ExternalTables:
             ids = borrow(what, gradient.indices, INT64) if texts is None else texts
             numbers, rows = flat(ids), np.full(ids.size, -1)
             real = numbers != gradient.padding_idx
-            rows[real] = self._admit(name, numbers[real], journal)
+            rows[real] = keys.admit(numbers[real], self._store, journal)
             rows[rows == keys.padding] = -1
             grads = {
                 **grads,

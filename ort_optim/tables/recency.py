@@ -32,14 +32,17 @@ class Recency:
         self.used.write(rows, self.time, journal)
 
     def oldest(self, count: int, size: int, kept: int | None, journal: Journal) -> np.ndarray:
-        """Of `size` rows, the lowest first in a tie; fewer, if the rest are in use or `kept`."""
+        """Of `size` rows, the lowest first in a tie; fewer, if the rest are in use or `kept`.
+
+        They stay in line until they are used.
+        """
         line, latest = self._line
         found = self._still_waiting(line, latest, count)
         if len(found) < count:
             line, latest = self._lined_up(max(count + 1, size // _SHARE), size)
             line = line if kept is None else line[line != kept]
             found = np.arange(min(count, len(line)))
-        journal.set(self, "_line", (line[found.max(initial=-1) + 1 :], latest))
+        journal.set(self, "_line", (line[found[0] if len(found) else 0 :], latest))
         return line[found]
 
     def _still_waiting(self, line: np.ndarray, latest: int, count: int) -> np.ndarray:

@@ -8,6 +8,7 @@ from ort_optim.runtime.journal import Journal
 from ort_optim.tables.ids import Column, IdList
 
 ROOM = 1 << 20
+WAITING = "waiting"  # The part of a table under which the places of its list are stamped.
 
 
 class Waiting:
@@ -18,8 +19,9 @@ class Waiting:
     So an id may be admitted late, and never early.
     """
 
-    def __init__(self, ids: np.ndarray, counts: np.ndarray) -> None:
-        self.ids, self.counts, self.arrived = IdList(ids), Column(counts), 0
+    def __init__(self, kind: np.dtype) -> None:
+        self.ids, self.counts = IdList(np.empty(0, kind)), Column(np.empty(0, np.int64))
+        self.arrived = 0
 
     @property
     def nbytes(self) -> int:

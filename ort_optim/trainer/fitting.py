@@ -149,7 +149,7 @@ class Loop:
             loss, batch = self.step(*unpacked(item))
             at.batch += 1
             if self._path is not None and at.data[1] is not None:
-                at.data = at.data[0], (at.data[1] + fingerprint(batch)) % MODULUS
+                at.data = at.data[0], (at.data[1] + _fingerprint(batch)) % MODULUS
             if self.store.skipped_steps == skipped:
                 samples = batch.samples()
                 at.total += loss * samples
@@ -259,8 +259,12 @@ class Loop:
         if at.data[0] is None:
             return warn(f"{done}, and is too old to tell whether these are its batches. {advice}")
         items = map(unpacked, _of_epoch(batches, at.epoch - 1))
-        if sum(fingerprint(self.conform(*item)) for item in items) % MODULUS != at.data[0]:
+        if sum(_fingerprint(self.conform(*item)) for item in items) % MODULUS != at.data[0]:
             raise ValueError(f"{done}, but these batches are not those of its last epoch. {advice}")
+
+
+def _fingerprint(batch: Batch) -> int:
+    return fingerprint(batch) if batch.fingerprint is None else batch.fingerprint
 
 
 def _of_epoch(source: Batches, epoch: int) -> Iterable[Any]:

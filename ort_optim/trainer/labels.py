@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
-from ort_optim.autodiff import Gradients
 from ort_optim.autodiff.criteria import ARRAYS, FUNCTION, OWN, Criterion
+from ort_optim.autodiff.losses import Labels
 from ort_optim.devices.base import Device
 from ort_optim.model.storage import DTYPES
 from ort_optim.names import listed
@@ -39,12 +39,12 @@ def named_columns(*given: Any) -> list[str]:
 
 
 class BatchLabels:
-    """What one call gives for each loss. `usual` records those losses in their usual form."""
+    """What one call gives for each loss. `usual` has their inputs in the usual form."""
 
     def __init__(
         self,
         criteria: Sequence[Criterion],
-        usual: Gradients,
+        usual: Sequence[Labels],
         batch: Mapping[str, Any],
         target: Any,
         sample_weight: Any,
@@ -59,7 +59,7 @@ class BatchLabels:
         self._targets: list[Values | None] = []
         self._weights: list[Values | None] = []
         forms = []
-        for criterion, labels in zip(criteria, usual.labels, strict=True):
+        for criterion, labels in zip(criteria, usual, strict=True):
             y = labels.target and self._read("the target", targets[criterion.name])
             w = weights.get(criterion.name)
             w = None if w is None else self._read("sample_weight", w)
@@ -91,9 +91,9 @@ class BatchLabels:
             what = f"{what}, column {name!r},"
         return Values(what, given, in_table)
 
-    def feeds(self, recorded: Gradients, device: Device) -> dict[str, Array]:
+    def feeds(self, recorded: Sequence[Labels], device: Device) -> dict[str, Array]:
         feeds = {}
-        for labels, y, w in zip(recorded.labels, self._targets, self._weights, strict=True):
+        for labels, y, w in zip(recorded, self._targets, self._weights, strict=True):
             for declared, values in ((labels.target, y), (labels.sample_weight, w)):
                 if declared is not None and values is not None:
                     feeds[declared.name] = conformed(declared, values, device)

@@ -39,11 +39,13 @@ class Batch(NamedTuple):
     """A batch as a graph takes it. `feeds` holds the data and the labels.
 
     `functions` has each loss on arrays, by its number: from predictions to the `results` it adds.
+    `fingerprint` is given if the data lie elsewhere, and `feeds` only show their shapes.
     """
 
     plan: Plan
     feeds: dict[str, Array]
     functions: Mapping[int, Callable[..., list[np.ndarray]]] = MappingProxyType({})
+    fingerprint: int | None = None
 
     def targets(self) -> list[Array | None]:
         """The target array of each loss, or None where a loss takes none."""
@@ -63,6 +65,32 @@ class Batch(NamedTuple):
         return all(targets) and sum(empty) > len(targets) if targets else all(empty)
 
 
+@dataclass(frozen=True)
+class Completion:
+    """Gives a batch by name, with a language model's inputs that follow from its `tokens`."""
+
+    inputs: Collection[str]
+    tokens: str | None
+    defaults: Mapping[str, text_inputs.Default]
+
+    def __call__(self, inputs: Any, labels: Collection[str] = ()) -> Mapping[str, Any]:
+        named = checked_batch(inputs, self.inputs, [*labels, *[LABELS] * bool(self.tokens)])
+        if not self.defaults or not (missing := text_inputs.missing(self.defaults, named)):
+            return named
+        shapes = {
+            ids: Values(f"input {ids!r}", named[ids], False).shape
+            for ids in {own.ids for own in self.defaults.values()}
+            if ids in named
+        }
+        for ids in (ids for ids, shape in shapes.items() if len(shape) != 2):
+            raise ValueError(
+                f"input {ids!r} must have shape [batch, tokens], got {list(shapes[ids])}"
+            )
+        added = {n: (own := self.defaults[n]).array(*shapes[own.ids]) for n in missing}
+        both = ChainMap(added, cast(dict, named))
+        return Columns(both, [*named, *added]) if isinstance(named, Columns) else both
+
+
 class Plans:
     """Checks each batch, and finds its `Plan`.
 
@@ -79,9 +107,11 @@ class Plans:
             (c.reads[0] for c in objective.criteria if c.kind == "next_token"), None
         )
         self.defaults = text_inputs.defaults(given.inputs, self._tokens is not None)
+        self.completed = Completion(self.inputs, self._tokens, self.defaults)
         self._outputs = [name for criterion in objective.criteria for name in criterion.outputs]
         self._usual = (USUAL,) * len(objective.criteria)
         self._plans: dict[Hashable, Plan] = {}
+        self._usuals: dict[Hashable, Plan] = {}
         self._unranked: list[str] = []
         self.usual = self.latest = None
         try:
@@ -108,32 +138,14 @@ class Plans:
         smooth = reached(tape.forward, self._outputs, shapes.dtype)
         return [name for name in forward.trainable if name in smooth]
 
-    def completed(self, inputs: Any, labels: Collection[str] = ()) -> Mapping[str, Any]:
-        """A batch by name, with a language model's inputs that follow from its ids."""
-        named = checked_batch(inputs, self.inputs, [*labels, *[LABELS] * bool(self._tokens)])
-        if not self.defaults or not (missing := text_inputs.missing(self.defaults, named)):
-            return named
-        shapes = {
-            ids: Values(f"input {ids!r}", named[ids], False).shape
-            for ids in {own.ids for own in self.defaults.values()}
-            if ids in named
-        }
-        for ids in (ids for ids, shape in shapes.items() if len(shape) != 2):
-            raise ValueError(
-                f"input {ids!r} must have shape [batch, tokens], got {list(shapes[ids])}"
-            )
-        added = {n: (own := self.defaults[n]).array(*shapes[own.ids]) for n in missing}
-        both = ChainMap(added, cast(dict, named))
-        return Columns(both, [*named, *added]) if isinstance(named, Columns) else both
-
     def batch(self, inputs: Any, target: Any, sample_weight: Any, probe: Probe) -> Batch:
         named = self.completed(inputs, named_columns(target, sample_weight))
         plan = self.usual or self._for_ranks(named, probe)
         feeds, criteria = plan.data.conform(named), plan.objective.criteria
-        labels = BatchLabels(criteria, plan.objective.outline, named, target, sample_weight)
-        if labels.forms != self._usual:
-            plan = self._for_forms(plan, labels.forms)
-        feeds |= labels.feeds(plan.objective.outline, self._feeding.device)
+        usual = plan.objective.outline.labels
+        labels = BatchLabels(criteria, usual, named, target, sample_weight)
+        plan = self.for_forms(plan, labels.forms)
+        feeds |= labels.feeds(plan.objective.outline.labels, self._feeding.device)
         self.latest = plan
         return Batch(plan, feeds, labels.functions)
 
@@ -162,7 +174,14 @@ class Plans:
             self._plans[pattern] = self._plan(pattern, replace(self._objective, ranks=ranks))
         return self._plans[pattern]
 
-    def _for_forms(self, usual: Plan, forms: tuple[Form, ...]) -> Plan:
+    def usual_for(self, plan: Plan) -> Plan:
+        """The plan that is like this one, for labels of the usual form."""
+        return self._usuals.get(plan.key, plan)
+
+    def for_forms(self, usual: Plan, forms: tuple[Form, ...]) -> Plan:
+        """The plan that is like `usual`, for labels of those forms."""
+        if forms == self._usual:
+            return usual
         if (key := ("labels", usual.key, forms)) not in self._plans:
             criteria = [
                 replace(criterion, soft=soft, target_rank=target, weight_rank=weight)
@@ -170,6 +189,7 @@ class Plans:
                     usual.objective.criteria, forms, strict=True
                 )
             ]
+            self._usuals[key] = usual
             self._plans[key] = self._plan(key, replace(usual.objective, criteria=criteria))
         return self._plans[key]
 

@@ -213,7 +213,7 @@ def test_orders_that_are_lost_on_their_way_roll_all_back(pair, tmp_path):
 
     ours, usual = pair
     ours.save(tmp_path / "c")
-    ours._shards.links[1].order("forget", Unreadable())
+    ours._shards.links[1].order("undo", Unreadable())
     ours._shards.flush()
     with pytest.raises(RolledBack, match=r"shard 1 failed \(1 of its orders were lost"):
         run([ours], [3])

@@ -166,7 +166,7 @@ def test_the_counts_take_bounded_memory_and_admit_nothing_early(monkeypatch):
         step(trainer, range(start, start + 5))
     step(trainer, [0, 99])
     assert trainer.ids("table").tolist() == [99]
-    assert trainer._store.keys["table"]._waiting.ids.count == 8
+    assert trainer._store.keys["table"].intake.state()[1] == 8
 
 
 @pytest.mark.parametrize("options", [{}, {"accumulate": 2}, {"nonfinite": "skip"}])
