@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -45,8 +46,9 @@ class Dealer:
 
         If only a run of the model can tell its plan, this process reads it, with `conform`.
         """
-        plans = self._plans
-        batch = self._checked(span, plans.latest) if plans.latest else None
+        plans, batch = self._plans, None
+        with suppress() if plans.usual else suppress(ValueError):  # The guess may be to blame.
+            batch = self._checked(span, plans.latest) if plans.latest else None
         if batch is None or (plans.usual is None and _outline(batch) not in self._ranked):
             batch = conform(*span.fetched({}))
             self._ranked.add(_outline(batch))
@@ -61,9 +63,7 @@ class Dealer:
         except OtherFormsError as other:
             usual = self._plans.usual_for(plan)
             return self._checked(span, self._plans.for_forms(usual, other.args[0]))
-        if (shapes := _joined_shapes(deal)) is None:
-            self._was_cut = False
-            return self._checked(span, plan)
+        shapes = _joined_shapes(deal) or {}
         feeds: Any = {name: np.broadcast_to(False, shape) for name, shape in shapes.items()}
         batch = Dealt(plan, feeds, fingerprint=sum(r.fingerprint for r in deal.reports) % MODULUS)
         batch.span, batch.deal = span, deal
@@ -96,7 +96,7 @@ class Dealer:
         tables = Tables(self._shards if sites else 0, sizes, kinds)
         read = partial(self._pool.read, plan.key, lambda _: Reader.of(self._plans, plan, outside))
         deal = read(pieces, tables)
-        if deal.error and len(pieces) > 1:
+        if len(pieces) > 1 and (deal.error or _joined_shapes(deal) is None):
             deal = read(whole, tables)
         if deal.error:
             raise deal.error

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 
-from ort_optim.kernels.rows import distinct
 from ort_optim.runtime.journal import Journal
-from ort_optim.tables.ids import MOST, STRINGS, ArrowIds, Column, IdList
+from ort_optim.tables.ids import MOST, STRINGS, Column, IdList, distinct, hashes, picked
 from ort_optim.tables.lookups import joined
 from ort_optim.tables.recency import Recency
 
@@ -24,6 +22,11 @@ def rows_of(marks: np.ndarray) -> np.ndarray:
     return marks & (MOST - 1)
 
 
+def narrow(rows: np.ndarray) -> np.ndarray:
+    """In half the bytes, if they fit, to be sent."""
+    return rows.astype(np.int32) if rows.max(initial=0) < 2**31 else rows
+
+
 def by_owner(owners: np.ndarray, shards: int) -> list[np.ndarray]:
     """For each shard, the places at which `owners` names it."""
     owners = owners.astype(np.uint16)
@@ -32,13 +35,9 @@ def by_owner(owners: np.ndarray, shards: int) -> list[np.ndarray]:
 
 
 def by_hash(ids: np.ndarray, shards: int) -> list[np.ndarray]:
-    """For each shard, the places of the ids that it knows. Every process finds the same."""
-    if ids.dtype == STRINGS:
-        texts = [text.encode("utf-8", "surrogatepass") for text in ids.tolist()]
-        ids = np.fromiter(map(zlib.crc32, texts), np.int64, len(texts))
-    x, half = ids.astype(np.uint64), np.uint64(32)
-    x = (x ^ x >> np.uint64(31)) * np.uint64(0xD6E8FEB86659FD93)
-    return by_owner((x >> half) * np.uint64(shards) >> half, shards)
+    """For each shard, the places of the ids that it knows."""
+    half = np.uint64(32)
+    return by_owner((hashes(ids) >> half) * np.uint64(shards) >> half, shards)
 
 
 class Question(NamedTuple):
@@ -67,8 +66,7 @@ class Inquiry:
         piece: int = 0,
         again: Sequence[np.ndarray] = (),
     ) -> None:
-        given = joined(table, [*inputs, *again])
-        ids, places = given.distinct() if isinstance(given, ArrowIds) else distinct(given)
+        ids, places = distinct(joined(table, [*inputs, *again]))
         self.ids, self._places, self._asked = ids, places, by_hash(ids, shards)
         *starts, end = accumulate(map(len, inputs))
         order = np.arange(len(ids)) + piece * _EACH_PIECE
@@ -77,7 +75,7 @@ class Inquiry:
             order += np.searchsorted(so_far, np.arange(len(ids)), "right") * _EACH_INPUT
         times = np.bincount(places[:end], minlength=len(ids)) if counted else None
         self.questions = [
-            Question(ids[own], order[own], None if times is None else times[own])
+            Question(picked(ids, own), order[own], None if times is None else times[own])
             for own in self._asked
         ]
 
@@ -146,7 +144,7 @@ class Directory:
         return places, np.where((places < 0) | (marks == GONE), -1, rows_of(marks))
 
     def find(self, ids: np.ndarray) -> np.ndarray:
-        return self._found(ids)[1]
+        return narrow(self._found(ids)[1])
 
     def appeal(
         self,
@@ -159,8 +157,8 @@ class Directory:
     ) -> tuple[list[np.ndarray], Appeal]:
         """Answer a training batch's questions, as `Inquiry.rows` reads them.
 
-        A table with a capacity has a `time`. It then offers rows to evict: twice as many as it has
-        new ids, and some to `spare`, since each shard has about the same share of both.
+        A table with a capacity has a `time`. It then offers rows to evict: a quarter more than it
+        has new ids, and some to `spare`, since each shard has about the same share of both.
         """
         ids = joined(table, [question.ids for question in questions])
         places, rows = self._found(ids)
@@ -170,15 +168,15 @@ class Directory:
         order = np.concatenate([question.order for question in questions])[missing]
         ranks = order.argsort(kind="stable")
         missing, order = missing[ranks], order[ranks]
-        self._new, which = distinct(ids[missing])
-        rows[missing] = -2 - which
+        unknown, which = distinct(picked(ids, missing))
+        self._new, rows[missing] = np.asarray(unknown), -2 - which
         first = np.diff(np.maximum.accumulate(which), prepend=-1) > 0
         new = Question(self._new[:1], order[first], None)
         if counts := [question.times for question in questions if question.times is not None]:
             times = np.bincount(which, np.concatenate(counts)[missing]).astype(np.int64)
-            new = Question(self._new, new.order, times)
+            new = Question(unknown, new.order, times)
 
-        appeal, wanted = Appeal(new, 0, order[:0], False), 2 * len(self._new) + spare
+        appeal, wanted = Appeal(new, 0, order[:0], False), len(self._new) * 5 // 4 + spare
         if time:
             self._recency.time = time * MOST
             self._marks.write(places[known], time * MOST + rows[known], journal)
@@ -187,7 +185,7 @@ class Directory:
             oldest = self._marks.room[self._offered]
             appeal = Appeal(new, count, oldest, len(oldest) == wanted)
         ends = list(accumulate(len(question.ids) for question in questions))
-        return np.split(rows, ends[:-1]), appeal
+        return np.split(narrow(rows), ends[:-1]), appeal
 
     def enter(self, rows: np.ndarray, time: int, evicted: int | None, journal: Journal) -> None:
         """Give the last appeal's new ids these rows, and drop the marks up to `evicted`."""
@@ -204,6 +202,6 @@ class Directory:
             places[added] = np.arange(count, count + len(added))
             self._ids.assign(places[added], ids[added], journal)
             self._marks.reserve(self._ids.count)
-            self._marks.write(places, time * MOST + rows[rows >= 0], journal)
+            self._marks.write(places, time * MOST + rows[rows >= 0].astype(np.int64), journal)
             gone -= len(ids) - len(added)
         journal.set(self, "_gone", gone)

@@ -12,7 +12,7 @@ import numpy as np
 
 from ort_optim.autodiff.criteria import Loss
 from ort_optim.devices.cpu import Cpu
-from ort_optim.distributed.directory import Inquiry, Question, by_owner
+from ort_optim.distributed.directory import Inquiry, Question, by_owner, narrow
 from ort_optim.kernels.rows import add_rows
 from ort_optim.model.sites import Site
 from ort_optim.program.graphs import KeyedGraph, data_key
@@ -155,7 +155,7 @@ class Part:
         """For each shard, its numbers for the rows that it is to send."""
         routes = self.routes.items()
         return [
-            {name: route.rows[route.places[i]] // self._shards for name, route in routes}
+            {name: narrow(route.rows[route.places[i]] // self._shards) for name, route in routes}
             for i in range(self._shards)
         ]
 

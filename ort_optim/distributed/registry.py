@@ -5,6 +5,7 @@ The shard with a table's intake is its keeper. It hears of just the ids that hav
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -13,7 +14,15 @@ import numpy as np
 
 from ort_optim.checkpoint.saved import rows_in_a_shard
 from ort_optim.distributed.actors import Actor, portable
-from ort_optim.distributed.directory import GONE, Appeal, Directory, Question, by_owner, rows_of
+from ort_optim.distributed.directory import (
+    GONE,
+    Appeal,
+    Directory,
+    Question,
+    by_owner,
+    narrow,
+    rows_of,
+)
 from ort_optim.runtime.changes import Stamps
 from ort_optim.runtime.journal import Journal
 from ort_optim.tables.intake import Intake, Occupancy, Renewal
@@ -73,6 +82,7 @@ class Registry(Actor):
         self._intakes: dict[str, Intake] = {}
         self._ignored: dict[str, int | None] = {}
         self._journals: dict[str, tuple[int, Journal]] = {}
+        self._own_appeals: dict[str, Appeal] = {}
         self._stamps = Stamps()
 
     def register(
@@ -81,7 +91,7 @@ class Registry(Actor):
         nothing = np.empty(0, np.int64)
         self._directories[name], self._ignored[name] = Directory(nothing, nothing, padding), ignored
         if intake:
-            self._intakes[name] = intake
+            self._intakes[name] = copy.deepcopy(intake)  # What Ray delivers is read-only.
 
     def replace(self, name: str, *arguments: Any) -> None:
         self._directories[name] = self._directories[name].replacing(*arguments)
@@ -96,7 +106,7 @@ class Registry(Actor):
         return self._stamps.since(name, time, part)
 
     def find(self, terms: Admission | None, *questions: Mapping[str, Question]) -> list[Any]:
-        """An answer for each that asks, and then the appeals for each keeper."""
+        """An answer for each that asks, and then the appeals for each keeper but itself."""
         found, appeals = {}, {}
         for name in questions[0]:
             own = [asked[name] for asked in questions]
@@ -109,15 +119,18 @@ class Registry(Actor):
                 name, own, self._ignored[name], terms.tables[name][1], terms.spare, journal
             )
         answers = [{name: own[i] for name, own in found.items()} for i in range(len(questions))]
-        keepers = terms.keepers if terms else ()
-        return [*answers, *({name: appeals[name] for name in names} for names in keepers)]
+        if terms is None:
+            return answers
+        self._own_appeals = {name: own for name, own in appeals.items() if name in self._intakes}
+        others = appeals.keys() - self._intakes.keys()
+        return [*answers, *({n: appeals[n] for n in own if n in others} for own in terms.keepers)]
 
     def admit(self, terms: Admission, *appeals: Mapping[str, Appeal]) -> list[Any]:
         """As a keeper: the outcomes or an error, the rows that it gives, and each shard's share."""
         outcomes, shares = {}, {}
         try:
-            for name in appeals[0]:
-                own = [sent[name] for sent in appeals]
+            for name in self._own_appeals:
+                own = [(sent or self._own_appeals)[name] for sent in appeals]
                 self._intakes[name].require_room(sum(appeal.distinct for appeal in own))
                 if any(len(appeal.new.order) for appeal in own):
                     outcomes[name], shares[name] = self._decide(name, terms, own)
@@ -150,7 +163,7 @@ class Registry(Actor):
             self._stamps.write(name, grant.waited, ROOM, terms.stamp, WAITING)
         rows = np.empty_like(grant.rows)
         rows[ranks] = grant.rows
-        given = np.split(rows, list(accumulate(len(own.order) for own in new))[:-1])
+        given = np.split(narrow(rows), list(accumulate(len(own.order) for own in new))[:-1])
         *sizes, fresh, values = grant.renewal
         before, after = (rows_in_a_shard(size, self._count) for size in sizes)
         shares = [

@@ -105,7 +105,7 @@ class Shard(Registry):
         self.renew(*given[:keepers])
         for request in given[keepers:]:
             for name, time in stamps.items():
-                self._stamp(name, request[name], time)
+                self._stamp(name, request[name].astype(np.int64), time)
         return [
             {name: self._tensor((name, slots.get(name))).take(rows) for name, rows in own.items()}
             for own in given[keepers:]

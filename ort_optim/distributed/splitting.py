@@ -11,7 +11,7 @@ import numpy as np
 from ort_optim.distributed.datasets import Span
 from ort_optim.ir import edges
 from ort_optim.model.sites import Sites
-from ort_optim.tables.ids import ArrowIds
+from ort_optim.tables.ids import picked
 from ort_optim.trainer.plans import Batch
 
 
@@ -76,12 +76,12 @@ class Splitter:
             return (self.even(span), tuple(cut)) if cut == columns else whole
         pieces = []
         for start, stop in ranges:
-            own = {**feeds, **{name: _part(feeds[name], start, stop) for name in cut}}
+            own = {**feeds, **{name: picked(feeds[name], slice(start, stop)) for name in cut}}
             for name, entries in bags.items():
                 offsets = feeds[name]
-                ends = offsets[start], offsets[stop] if stop < len(offsets) else None
+                ends = slice(offsets[start], offsets[stop] if stop < len(offsets) else None)
                 own[name] = offsets[start : stop + len(offsets) - samples] - offsets[start]
-                own |= {entry: _part(feeds[entry], *ends) for entry in entries}
+                own |= {entry: picked(feeds[entry], ends) for entry in entries}
             pieces.append(Piece(own, stop - start))
         return pieces, (*cut, *sorted(ragged))
 
@@ -92,10 +92,6 @@ class Splitter:
             return batch.samples()
         sizes = [a.shape[0] for name, a in batch.feeds.items() if name not in ragged and a.shape]
         return sizes[0] if sizes else batch.feeds[next(iter(bags))].size
-
-
-def _part(array: Any, start: int, stop: int | None) -> Any:
-    return array.part(slice(start, stop)) if isinstance(array, ArrowIds) else array[start:stop]
 
 
 def _are_offsets(offsets: np.ndarray, bags: int, entries: list[np.ndarray]) -> bool:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
 from typing import Any
 
@@ -129,19 +129,63 @@ def vector(field: str, arrays: Mapping[str, np.ndarray], dtype: type = np.int64)
 
 
 class ArrowIds(Texts):
-    """Strings that stay in Arrow's buffers when they are cut, sent or told apart."""
+    """Strings that stay in Arrow's buffers when they are `picked`, told apart or sent."""
+
+    def __init__(self, column: Any) -> None:
+        super().__init__(column)
+        self.column = column
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A slice would take all of its buffers with it.
-        return ArrowIds, (sys.modules["pyarrow"].concat_arrays([self._column]),)
+        return ArrowIds, (sys.modules["pyarrow"].concat_arrays([self.column]),)
 
-    def part(self, span: slice) -> ArrowIds:
-        return ArrowIds(self._column[span])
 
-    def distinct(self) -> tuple[np.ndarray, np.ndarray]:
-        """As `kernels.rows.distinct`."""
-        coded = self._column.dictionary_encode()
-        return coded.dictionary.to_numpy(zero_copy_only=False), coded.indices.to_numpy()
+def picked(values: Any, index: slice | np.ndarray) -> Any:
+    """`values[index]`, without making Python's strings of Arrow's."""
+    if not isinstance(values, ArrowIds):
+        return values[index]
+    own = values.column[index] if isinstance(index, slice) else values.column.take(index)
+    return ArrowIds(own) if len(own) else np.empty(0, STRINGS)
+
+
+def concatenated(pieces: Sequence[Any]) -> Any:
+    if not all(isinstance(own, ArrowIds) for own in pieces):
+        return np.concatenate(pieces)
+    columns = [own.column.cast("large_string") for own in pieces]
+    return ArrowIds(sys.modules["pyarrow"].concat_arrays(columns))
+
+
+def distinct(ids: Any) -> tuple[Any, np.ndarray]:
+    """As `kernels.rows.distinct`, and Arrow's strings stay so."""
+    if not isinstance(ids, ArrowIds):
+        return row_kernels.distinct(ids)
+    coded = ids.column.dictionary_encode()
+    return ArrowIds(coded.dictionary), coded.indices.to_numpy().astype(np.int64)
+
+
+def hashes(ids: Any) -> np.ndarray:
+    """A uint64 for each, which is the same in every process."""
+    if ids.dtype != STRINGS:
+        return _mixed(ids.astype(np.uint64))
+    if isinstance(ids, ArrowIds):
+        text, bounds = np.frombuffer(ids.column.buffers()[2] or b"", np.uint8), ids.buffers[1]
+    else:
+        text, ends = encoded("", ids).values()
+        bounds = np.r_[0, ends]
+    # A string is the sum of its words of 8 bytes, each mixed with its place.
+    text, bounds = np.r_[text[bounds[0] : bounds[-1]], np.zeros(8, np.uint8)], bounds - bounds[0]
+    lengths = np.diff(bounds)
+    counts = lengths // 8 + 1
+    lasts = np.cumsum(counts) - 1
+    places = np.arange(counts.sum()) - np.repeat(lasts + 1 - counts, counts)
+    words = np.ndarray(len(text) - 7, "<u8", text, 0, (1,))
+    words = words[np.repeat(bounds[:-1], counts) + 8 * places]
+    words[lasts] &= ((1 << 8 * (lengths & 7)) - 1).astype(np.uint64)
+    return np.add.reduceat(_mixed(_mixed(words) + places.astype(np.uint64)), lasts + 1 - counts)
+
+
+def _mixed(x: np.ndarray) -> np.ndarray:
+    return (x ^ x >> np.uint64(31)) * np.uint64(0xD6E8FEB86659FD93)
 
 
 def from_arrow(data: Any) -> ArrowIds | None:

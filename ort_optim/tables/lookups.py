@@ -13,7 +13,7 @@ from ort_optim.program.graphs import GraphBuilder, KeyedGraph, data_key
 from ort_optim.runtime.gradients import INT64, Array
 from ort_optim.runtime.runner import Runner
 from ort_optim.runtime.sessions import Sessions
-from ort_optim.tables.ids import STRINGS
+from ort_optim.tables.ids import STRINGS, concatenated
 
 
 class Read(NamedTuple):
@@ -145,4 +145,4 @@ def joined(table: str, pieces: Sequence[np.ndarray]) -> np.ndarray:
     pieces = [piece for piece in pieces if len(piece)] or pieces[:1]
     if len({piece.dtype for piece in pieces}) > 1:
         raise TypeError(f"the batch has both strings and integers as ids for {table!r}")
-    return pieces[0] if len(pieces) == 1 else np.concatenate(pieces)
+    return pieces[0] if len(pieces) == 1 else concatenated(pieces)

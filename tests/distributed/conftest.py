@@ -1,4 +1,6 @@
 import os
+import pickle
+from types import SimpleNamespace
 
 import pytest
 from loopback import QUIET, only_loopback
@@ -23,3 +25,49 @@ def cluster():
         finally:
             ray.shutdown()
             nodes.shutdown()
+
+
+class Sent:
+    """Stands for a reference. Each reader gets a read-only copy, as from Ray's object store."""
+
+    def __init__(self, value):
+        self.buffers = []
+        self.data = pickle.dumps(value, 5, buffer_callback=lambda b: self.buffers.append(bytes(b)))
+
+    def get(self):
+        return pickle.loads(self.data, buffers=self.buffers)
+
+
+class Direct:
+    """Stands for the handle of an actor that lives in this process."""
+
+    def __init__(self, kind, actor=None, returns=1):
+        self._kind, self._actor, self._returns, self.call = kind, actor, returns, self
+
+    def options(self, num_returns=1, **_):
+        return Direct(self._kind, self._actor, num_returns)
+
+    def remote(self, *arguments):
+        given = [(x if isinstance(x, Sent) else Sent(x)).get() for x in arguments]
+        if self._actor is None:
+            return Direct(self._kind, self._kind(*given))
+        result = self._actor.call(*given)
+        assert self._returns == 1 or len(result) == self._returns
+        return Sent(result) if self._returns == 1 else list(map(Sent, result))
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """The real workers and shards, without Ray between them: an actor takes seconds to start."""
+    pytest.importorskip("ray")
+    from ort_optim.distributed import actors, datasets, trainer, worker_pool
+
+    def get(sent):
+        return [own.get() for own in sent] if isinstance(sent, list) else sent.get()
+
+    ray = SimpleNamespace(remote=Direct, ObjectRef=Sent, put=Sent, get=get, is_initialized=bool)
+    ray.wait = lambda *_, **__: None
+    for module in (actors, datasets, worker_pool):
+        monkeypatch.setattr(module, "ray", ray)
+    monkeypatch.setattr(trainer, "join_or_start", dict)
+    return ray

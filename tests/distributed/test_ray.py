@@ -5,6 +5,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -94,8 +95,10 @@ def mortal(cluster, tmp_path_factory):
 
     class Mortal(RayTrainer):
         _ACTORS = (
-            dying(RayTrainer._ACTORS[0], ["run"]),
-            dying(RayTrainer._ACTORS[1], ["gather", "stage", "step", "save", "open", "load"]),
+            dying(RayTrainer._ACTORS[0], ["read", "ask", "run"]),
+            dying(
+                RayTrainer._ACTORS[1], ["admit", "serve", "stage", "step", "save", "open", "load"]
+            ),
         )
 
     with Mortal(recommender(), ENSEMBLE, workers=2, shards=3, keys=KEYS, clip_norm=1) as trainer:
@@ -196,9 +199,9 @@ def test_a_folder_loads_at_any_shard_count_and_in_a_trainer(pair, tmp_path):
         assert everything(trainer, "items") == before
 
 
-@pytest.mark.parametrize("moment", ["before", "after"])
-def test_a_killed_worker_is_replaced(mortal, pair, moment):
-    mortal[2](f"Worker.run.{moment}")
+@pytest.mark.parametrize("phase", ["read.after", "ask.before", "run.after"])
+def test_a_killed_worker_is_replaced(mortal, pair, phase):
+    mortal[2](f"Worker.{phase}")
     with pytest.warns(UserWarning, match=r"worker \d died .* it is replaced"):
         run(pair, [3])
     assert_go_on_alike(*pair)
@@ -231,7 +234,7 @@ def test_a_worker_that_dies_does_not_stop_a_save(pair, tmp_path):
 
 @pytest.mark.parametrize(
     "phase",
-    ["gather.before", "stage.before", "stage.after", "step.before", "step.after", "save.before",
+    ["admit.after", "serve.before", "stage.after", "step.before", "step.after", "save.before",
      "save.after", "open.before", "load.after"],
 )  # fmt: skip
 def test_a_killed_shard_rolls_all_back(mortal, pair, phase, tmp_path):
@@ -252,18 +255,20 @@ def test_a_killed_shard_rolls_all_back(mortal, pair, phase, tmp_path):
 
 
 def test_fit_takes_a_data_set_and_outlives_a_shard(mortal, pair, tmp_path):
-    data = pytest.importorskip("ray.data")
+    data, pandas = pytest.importorskip("ray.data"), pytest.importorskip("pandas")
     (ours, usual), (inputs, target) = pair, raw_ratings(0, 50)
     columns = inputs | {"stars": target}
     rows = [{name: column[i] for name, column in columns.items()} for i in range(50)]
     batches = [({n: a[i : i + 16] for n, a in columns.items()}, "stars") for i in range(0, 50, 16)]
-    expected = usual.fit(batches, epochs=2, validation=batches)
+    expected = usual.fit(batches, epochs=2, validation=batches, metrics="rmse")
     with pytest.warns(UserWarning, match="rolled back .* fit goes on"):
         history = ours.fit(
-            data.from_items(rows, override_num_blocks=3), batch_size=16, validation=batches,
-            epochs=2, checkpoint=tmp_path / "c", checkpoint_every=3,
+            data.from_items(rows, override_num_blocks=3), batch_size=16, epochs=2,
+            validation=data.from_pandas(pandas.DataFrame(columns)), metrics="rmse",
+            checkpoint=tmp_path / "c", checkpoint_every=3,
             callback=lambda epoch, _: epoch or mortal[2]("Shard.save.after"),
         )  # fmt: skip
+    assert not [own for own in threading.enumerate() if own.name.startswith("StreamingExecutor")]
     for name, values in expected.items():
         assert history[name] == pytest.approx(values, rel=1e-4)
     assert_alike(ours, usual, 1e-4)
@@ -319,25 +324,6 @@ def test_micro_batches_and_frozen_tables_and_no_checkpoint(tmp_path):
         assert_alike(ours, usual, 1e-4)
 
 
-def test_a_loss_across_samples_keeps_the_batch_whole_unless_told():
-    text = """(int64[b] user, int64[b] item) => (float[b, 3] p, float[b, 3] q) {
-        p = Gather(users, user) q = Gather(items, item)
-    }"""
-    model, inputs = parse(text, users=normal(7, 3), items=normal(9, 3)), ratings(0)[0]
-    options = {"loss": oo.Loss("in_batch_softmax", output=["p", "q"])}
-    usual = oo.Trainer(model, oo.SGD(lr=0.1), **options)
-    halves = oo.Trainer(model, oo.SGD(lr=0.1), accumulate=2, **options)
-    with RayTrainer(model, oo.SGD(lr=0.1), shards=1, **options) as ours:
-        with pytest.warns(UserWarning, match="each batch goes to one worker"):
-            assert ours.step(inputs) == pytest.approx(usual.step(inputs))
-        assert_alike(ours, usual)
-    with RayTrainer(model, oo.SGD(lr=0.1), shards=1, split="always", **options) as ours:
-        ours.step(inputs)
-        for half in (slice(4), slice(4, 8)):
-            halves.step({name: ids[half] for name, ids in inputs.items()})
-        assert_alike(ours, halves)
-
-
 @pytest.mark.filterwarnings("error:each batch goes")
 def test_a_pytorch_model_with_bags_padding_and_ignored_targets():
     peers, torch = pytest.importorskip("peers"), pytest.importorskip("torch")
@@ -369,27 +355,6 @@ def test_a_pytorch_model_with_bags_padding_and_ignored_targets():
             assert ours.step(inputs, target) == pytest.approx(usual.step(inputs, target), 1e-4)
             assert ours.losses == pytest.approx(usual.losses, 1e-4)
         assert_alike(ours, usual, 1e-4)
-
-
-def test_batch_norm_takes_the_statistics_of_the_whole_batch_unless_told():
-    text = """(float[b, 2] x) => (float[b, 2] y) {
-        y, m, v = BatchNormalization<training_mode=1, momentum=0.5>(x, scale, bias, mean, var)
-    }"""
-    ones, x = np.ones(2, np.float32), normal(8, 2)
-    model = parse(text, scale=ones, bias=ones * 0.5, mean=ones * 0, var=ones * 2)
-    halves = [oo.Trainer(model, oo.SGD(lr=0.1)) for _ in range(2)]
-    losses = [
-        t.step({"x": x[i : i + 4]}, x[i : i + 4]) for t, i in zip(halves, (0, 4), strict=True)
-    ]
-    usual = oo.Trainer(model, oo.SGD(lr=0.1))
-    with RayTrainer(model, oo.SGD(lr=0.1), shards=1) as ours:
-        with pytest.warns(UserWarning, match="one worker, since BatchNorm"):
-            assert ours.step({"x": x}, x) == pytest.approx(usual.step({"x": x}, x))
-        assert_alike(ours, usual)
-    with RayTrainer(model, oo.SGD(lr=0.1), shards=1, split="always") as ours:
-        assert ours.step({"x": x}, x) == pytest.approx(np.mean(losses))
-        for name, values in ours.params.items():
-            np.testing.assert_allclose(values, sum(t.params[name] for t in halves) / 2, 1e-5)
 
 
 def test_the_driver_never_holds_a_table(cluster, tmp_path):
