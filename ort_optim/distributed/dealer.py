@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -47,8 +46,11 @@ class Dealer:
         If only a run of the model can tell its plan, this process reads it, with `conform`.
         """
         plans, batch = self._plans, None
-        with suppress() if plans.usual else suppress(ValueError):  # The guess may be to blame.
+        try:
             batch = self._checked(span, plans.latest) if plans.latest else None
+        except ValueError:
+            if plans.usual:  # Else the guess may be to blame.
+                raise
         if batch is None or (plans.usual is None and _outline(batch) not in self._ranked):
             batch = conform(*span.fetched({}))
             self._ranked.add(_outline(batch))

@@ -40,6 +40,11 @@ def parked(shards: Shards, sums: Mapping[str, Any], tables: Collection[str]) -> 
     counts = {key: x for key, x in sums.items() if parse_key(key)[1] == "count"}
     parts = [dict(counts) for _ in shards.links]
     for indices, (term, kind, name) in zip(own, map(parse_key, own), strict=True):
+        if kind == "dense":
+            raise ValueError(
+                f"the loaded micro-batches have a dense gradient for {name!r}, which is sharded; "
+                f"pass dense=[{name!r}], as their trainer did"
+            )
         values = pending_key(term, "values", name)
         routes = shards.split(own[indices]) if kind == "indices" else ()
         for part, (places, numbers) in zip(parts, routes, strict=False):

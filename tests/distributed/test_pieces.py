@@ -117,6 +117,30 @@ def test_any_history_is_that_of_a_trainer(seed, tmp_path):
     assert_alike(ours, usual, 1e-3)
 
 
+@pytest.mark.parametrize("ids", [None, [7, 3]])
+def test_the_padding_gets_no_row_or_else_keeps_its_own(ids):
+    model, random = recommender(), np.random.default_rng(0)
+    note = "call_function[target=torch.ops.aten.embedding.default](args = (%items, %item, 0))"
+    model.graph.node[1].metadata_props.add(key="pkg.torch.onnx.fx_node", value=note)
+    keys = {"items": oo.Keys(ids=ids, capacity=8)}
+    ours, usual = (kind(model, RULE, keys=keys) for kind in (RayTrainer, oo.Trainer))
+    for seed in range(30):
+        inputs, target = ratings(seed, random.integers(4, 10), items=20)
+        assert_both(ours, usual, "step", inputs, target)
+        assert ours.ids("items")[0] == 7 if ids else 0 not in ours.ids("items")
+    assert_alike(ours, usual, 1e-4)
+
+
+def test_micro_batches_with_a_dense_gradient_for_a_sharded_table_are_refused(tmp_path):
+    usual = oo.Trainer(recommender(), RULE, accumulate=2, dense=["items"])
+    usual.step(*ratings(0))
+    usual.save(tmp_path / "c")
+    ours = RayTrainer(recommender(), RULE, accumulate=2)
+    ours.load(tmp_path / "c")
+    with pytest.raises(ValueError, match="dense gradient for 'items', which is sharded"):
+        ours.step(*ratings(1))
+
+
 def test_a_trainers_changes_load_on_shards(tmp_path):
     random, keys = np.random.default_rng(0), {"items": oo.Keys(capacity=15, min_count=2)}
     ours, usual = (kind(shared(), RULE, keys=keys) for kind in (RayTrainer, oo.Trainer))
