@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import takewhile
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -56,6 +57,10 @@ class Actor:
 
     _done, _failure = 0, ""
 
+    def receive(self, packed: Sequence[Any], *referred: Any) -> Any:
+        """The arguments of `call` come in one piece, since Ray takes time over each."""
+        return self.call(*packed, *referred)
+
     def call(self, first: int, orders: Sequence[Order], method: str, *arguments: Any) -> Any:
         """Orders are numbered from `first`, so one that is sent twice is carried out once.
 
@@ -92,7 +97,7 @@ class Link:
 
     def _start(self) -> None:
         self._actor: Any = self._kind.remote(*self._arguments)
-        self._calls = {1: self._actor.call}
+        self._calls = {1: self._actor.receive}
         self._outbox: tuple[int, list[Order]] = 0, []
         self._bytes, self._flushed = 0, None
 
@@ -131,13 +136,17 @@ class Link:
 
     def _send(self, returns: int, method: str, arguments: Sequence[Any]) -> Any:
         if returns not in self._calls:
-            self._calls[returns] = self._actor.call.options(num_returns=returns)
-        first, orders = self._outbox
-        references = self._calls[returns].remote(first, orders, method, *arguments)
-        # A call never arrives if a reference among its arguments fails, so its orders go again.
-        if not any(isinstance(argument, ray.ObjectRef) for argument in arguments):
+            self._calls[returns] = self._actor.receive.options(num_returns=returns)
+        (first, orders), values = self._outbox, list(takewhile(_is_value, arguments))
+        packed, referred = (first, orders, method, *values), arguments[len(values) :]
+        references = self._calls[returns].remote(packed, *referred)
+        if not referred:  # If a reference fails, its call never arrives, so the orders go again.
             self._outbox, self._bytes = (first + len(orders), []), 0
         return references
+
+
+def _is_value(argument: object) -> bool:
+    return not isinstance(argument, ray.ObjectRef)
 
 
 def results(references: Sequence[Any]) -> list[Any]:

@@ -32,8 +32,9 @@ from ort_optim.trainer.plans import Batch
 from ort_optim.trainer.trainer import Trainer
 
 _WORTH_SHARDING = 1 << 26
-# Without cores of their own, they fit any cluster, and leave Ray Data room for its tasks.
-_PLACING = {"num_cpus": 0, "scheduling_strategy": "SPREAD"}
+# Without cores of their own, they fit any cluster, and leave Ray Data room for its tasks. To report
+# each call to the dashboard would slow every step.
+_PLACING = {"num_cpus": 0, "scheduling_strategy": "SPREAD", "enable_task_events": False}
 
 
 class RayTrainer(Trainer):

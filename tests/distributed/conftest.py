@@ -42,7 +42,7 @@ class Direct:
     """Stands for the handle of an actor that lives in this process."""
 
     def __init__(self, kind, actor=None, returns=1):
-        self._kind, self._actor, self._returns, self.call = kind, actor, returns, self
+        self._kind, self._actor, self._returns, self.receive = kind, actor, returns, self
 
     def options(self, num_returns=1, **_):
         return Direct(self._kind, self._actor, num_returns)
@@ -51,7 +51,7 @@ class Direct:
         given = [(x if isinstance(x, Sent) else Sent(x)).get() for x in arguments]
         if self._actor is None:
             return Direct(self._kind, self._kind(*given))
-        result = self._actor.call(*given)
+        result = self._actor.receive(*given)
         assert self._returns == 1 or len(result) == self._returns
         return Sent(result) if self._returns == 1 else list(map(Sent, result))
 

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import routes
 from small_models import normal, parse
 from table_models import Admissions, assert_alike, everything, ratings, raw, recommender
 
@@ -52,6 +53,16 @@ def assert_both(ours, usual, method, *arguments):
     actual, expected = (outcome(getattr(own, method), *arguments) for own in (ours, usual))
     assert getattr(actual, "expected", actual) == expected
     assert ours.ids("items").tolist() == usual.ids("items").tolist()
+
+
+@pytest.mark.filterwarnings("ignore:each batch goes")
+@pytest.mark.parametrize("case", routes.CASES.values(), ids=routes.CASES)
+def test_it_takes_the_steps_that_a_trainer_takes(case, tmp_path):
+    with case.trainer(RayTrainer) as ours:
+        ours.save(tmp_path / "start")
+        for ours._accumulate, step in enumerate([routes.plain, routes.then_an_empty_one], 1):
+            ours.load(tmp_path / "start")
+            routes.assert_equal_to_the_plain_step(routes.outcome(ours, case, step), case)
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import onnx
 import pytest
-import routes
 from cases import RULES
 from manual import BATCH, STARS, like_a_checkout, snippets
 from small_models import normal, parse
@@ -57,16 +56,6 @@ def test_a_run_equals_one_on_the_whole_batch(workers, shards):
         assert "sharded" in ours.summary()
     with pytest.raises(RuntimeError, match="has been closed"):
         ours.step(*batch)
-
-
-@pytest.mark.filterwarnings("ignore:each batch goes")
-@pytest.mark.parametrize("case", routes.CASES.values(), ids=routes.CASES)
-def test_it_takes_the_steps_that_a_trainer_takes(case, tmp_path):
-    with case.trainer(RayTrainer) as ours:
-        ours.save(tmp_path / "start")
-        for ours._accumulate, step in enumerate([routes.plain, routes.then_an_empty_one], 1):
-            ours.load(tmp_path / "start")
-            routes.assert_equal_to_the_plain_step(routes.outcome(ours, case, step), case)
 
 
 @pytest.fixture(scope="module")
