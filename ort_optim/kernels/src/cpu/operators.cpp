@@ -1,5 +1,6 @@
 // The operators that only the CPU has. The runtime records them, and bundles store calls of them.
 
+#include "../exports.h"
 #include "layers/activations.h"
 #include "layers/attention.h"
 #include "layers/convolution.h"
@@ -7,10 +8,6 @@
 #include "layers/matrices.h"
 #include "layers/normalization.h"
 #include "step.h"
-
-#ifndef ORT_OPTIM_EXPORT
-#define ORT_OPTIM_EXPORT extern "C" __attribute__((visibility("default")))
-#endif
 
 namespace ort_optim {
 
