@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -70,7 +71,7 @@ def write_model(folder: Path, rows: int, bag: int) -> Path:
     return folder / "model.onnx"
 
 
-def ours(threads: int, rows: int, bag: int, precision: str = "float32") -> Step:
+def ours(threads: int, rows: int, bag: int, precision: str = "float32", **options: Any) -> Step:
     with tempfile.TemporaryDirectory() as folder:
         trainer = oo.Trainer(
             write_model(Path(folder), rows, bag),
@@ -78,6 +79,7 @@ def ours(threads: int, rows: int, bag: int, precision: str = "float32") -> Step:
             loss="bce_with_logits",
             kernels="fused",
             threads=threads,
+            **options,
             **{"precision": precision} if precision != "float32" else {},  # Releases lack it.
         )
     ids, labels = batches(rows, bag)
@@ -87,8 +89,15 @@ def ours(threads: int, rows: int, bag: int, precision: str = "float32") -> Step:
 
 
 def pytorch(
-    threads: int, rows: int, bag: int, *, fbgemm: bool = False, autocast: bool = False
+    threads: int,
+    rows: int,
+    bag: int,
+    *,
+    fbgemm: bool = False,
+    autocast: bool = False,
+    device: str = "cpu",
 ) -> Step:
+    """On a GPU its layers are compiled, and each batch comes from the host, as ours does."""
     import peers  # Imported here, so that our peak memory is measured without PyTorch.
     import torch
 
@@ -96,16 +105,19 @@ def pytorch(
     ids, labels = map(torch.from_numpy, batches(rows, bag))
     layers = torch.nn.Sequential(
         torch.nn.Linear(TABLES * WIDTH, 64), torch.nn.ReLU(), torch.nn.Linear(64, 1)
-    )
-    optimizers = [torch.optim.Adagrad(layers.parameters(), lr=LR, fused=True)]
+    ).to(device)
+    optimizers = [torch.optim.Adagrad(layers.parameters(), lr=LR, fused=device == "cpu" or None)]
+    layers = layers if device == "cpu" else torch.compile(layers)
     if fbgemm:
-        fused = peers.fbgemm_tables([(rows, WIDTH)] * TABLES, LR)
-        offsets = torch.arange(TABLES * BATCH + 1) * bag
+        fused = peers.fbgemm_tables([(rows, WIDTH)] * TABLES, LR, device=device)
+        offsets = torch.arange(TABLES * BATCH + 1, device=device) * bag
 
         def look_up(batch: torch.Tensor) -> torch.Tensor:
             return fused(batch.reshape(-1), offsets)
     else:
-        tables = [torch.full((rows, WIDTH), 0.1, requires_grad=True) for _ in range(TABLES)]
+        tables = [
+            torch.full((rows, WIDTH), 0.1, requires_grad=True, device=device) for _ in range(TABLES)
+        ]
         optimizers.append(torch.optim.Adagrad(tables, lr=LR))
         torch.sparse.check_sparse_tensor_invariants.disable()
 
@@ -116,11 +128,11 @@ def pytorch(
             )
 
     def step(call: int) -> None:
-        features = look_up(ids[call % BATCHES])
+        features = look_up(ids[call % BATCHES].to(device))
         with torch.autocast("cpu", enabled=autocast):
             logits = layers(features)
         torch.nn.functional.binary_cross_entropy_with_logits(
-            logits.float(), labels[call % BATCHES]
+            logits.float(), labels[call % BATCHES].to(device)
         ).backward()
         for optimizer in optimizers:
             optimizer.step()

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from importlib.util import find_spec
 from typing import Any
 
+import click_model
+import image_models
 import numpy as np
 import peers
 import torch
@@ -114,6 +117,50 @@ def rowwise(device: str) -> None:
                 seconds[peer],
                 faster=target if variant == "fused" else None,
             )
+
+
+def tables(device: str) -> None:
+    if not find_spec("fbgemm_gpu"):
+        return print("26 tables are not measured: FBGEMM's CUDA build is not installed")
+    random, batch, width, batches = np.random.default_rng(0), 16_384, 128, 8
+    sizes = np.geomspace(1000, 1_000_000, 26).astype(int).tolist()
+    indices = torch.from_numpy(np.stack([zipf(random, n, (batches, batch)) for n in sizes], 1))
+    indices, values = indices.to(device), torch.randn(len(sizes), batch, width, device=device)
+    params = {f"t{i}": torch.full((n, width), 0.1, device=device) for i, n in enumerate(sizes)}
+    optimizer = oo.Optimizer(params, oo.RowwiseAdagrad(), device=device, kernels="fused")
+    grads = [dict(zip(params, map(oo.SparseGrad, own, values), strict=True)) for own in indices]
+    module = peers.fbgemm_tables([(rows, width) for rows in sizes], 0.01, device=device)
+    offsets, joined = torch.arange(indices[0].numel() + 1, device=device), torch.cat([*values], 1)
+    outputs = [module(own.ravel(), offsets) for own in indices]
+    seconds = timed(
+        {
+            "ours": lambda call: optimizer.step(grads[call % batches]),
+            "peer": lambda call: outputs[call % batches].backward(joined, retain_graph=True),
+        }
+    )
+    report("rowwise, 26 tables x 128", seconds["ours"], "FBGEMM", seconds["peer"], faster=1.2)
+
+
+def whole_steps(device: str) -> None:
+    """Both sides use TF32, and ours is captured."""
+    torch.set_float32_matmul_precision("high")
+    options = {"device": device, "cuda_graph": device != "cpu", "precision": "tf32"}
+    fbgemm = bool(find_spec("fbgemm_gpu"))
+    contenders = {
+        "recommender": lambda: (
+            click_model.ours(1, 250_000, 1, **options),
+            click_model.pytorch(1, 250_000, 1, fbgemm=fbgemm, device=device),
+        ),
+        "ResNet-18": lambda: (
+            image_models.ours(1, "ResNet-18", **options),
+            image_models.pytorch(1, "ResNet-18", channels_last=True, device=device),
+        ),
+    }
+    for name, build in contenders.items():
+        seconds = timed(dict(zip(("ours", "peer"), build(), strict=True)))
+        report(
+            f"training step, {name}", seconds["ours"], "torch.compile", seconds["peer"], faster=1
+        )
 
 
 def sparse_peer(

@@ -81,7 +81,7 @@ def exported(name: str, folder: str) -> Path:
     return path
 
 
-def ours(threads: int, name: str) -> Step:
+def ours(threads: int, name: str, **options: Any) -> Step:
     with tempfile.TemporaryDirectory() as folder:
         trainer = oo.Trainer(
             exported(name, folder),
@@ -89,21 +89,24 @@ def ours(threads: int, name: str) -> Step:
             loss="cross_entropy",
             kernels="fused",
             threads=threads,
+            **options,
         )
     return lambda _: trainer.step({"images": IMAGES}, LABELS)
 
 
-def pytorch(threads: int, name: str, channels_last: bool = False) -> Step:
+def pytorch(threads: int, name: str, channels_last: bool = False, device: str = "cpu") -> Step:
+    """On a GPU it is compiled, and each batch comes from the host, as ours does."""
     import torch
 
     torch.set_num_threads(threads)
     layout = torch.channels_last if channels_last else torch.contiguous_format
-    module = network(name).to(memory_format=layout)
+    module = network(name).to(device, memory_format=layout)
+    module = module if device == "cpu" else torch.compile(module)
     images, labels = torch.from_numpy(IMAGES).to(memory_format=layout), torch.from_numpy(LABELS)
     optimizer = torch.optim.AdamW(module.parameters(), lr=LR, fused=True)
 
     def step(_: int) -> None:
-        torch.nn.functional.cross_entropy(module(images), labels).backward()
+        torch.nn.functional.cross_entropy(module(images.to(device)), labels.to(device)).backward()
         optimizer.step()
         optimizer.zero_grad()
 

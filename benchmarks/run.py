@@ -13,6 +13,7 @@ import language_model
 import large_tables
 import limits
 import onnxruntime
+import serving
 import sparse_steps
 import torch
 import trainer_steps
@@ -38,8 +39,14 @@ SUITES: dict[str, dict[str, Callable[[Any], None]]] = {
         "strings": large_tables.strings,
         "files": large_tables.files,
         "saves": large_tables.saves,
+        "serving": serving.requests,
     },
-    "cuda": {"dense": cuda_steps.dense, "rowwise": cuda_steps.rowwise},
+    "cuda": {
+        "dense": cuda_steps.dense,
+        "rowwise": cuda_steps.rowwise,
+        "tables": cuda_steps.tables,
+        "whole": cuda_steps.whole_steps,
+    },
 }
 
 

@@ -8,7 +8,9 @@ dropout. Both runs start from the same weights and see the same batches; their d
 
 from __future__ import annotations
 
+import tempfile
 import time
+from pathlib import Path
 
 import movielens
 import numpy as np
@@ -80,6 +82,13 @@ def main() -> None:
     start = time.perf_counter()
     history = trainer.fit(batches, validation=[held], metrics=["auc"])
     report("Trainer", history["val_auc"][-1], start)
+
+    with tempfile.TemporaryDirectory() as folder:
+        for tables in (None, "int8", "int4"):
+            trainer.export(path := Path(folder) / "model.onnx", tables=tables)
+            [scores] = oo.Replica(path).run(None, {n: x.numpy() for n, x in held[0].items()})
+            auc, size = roc_auc_score(held[1], scores), path.stat().st_size / 1e3
+            print(f"Served with {tables or 'float32'} tables: {auc:.4f}, from {size:.0f} kB")
 
     optimizer, start = torch.optim.Adagrad(module.parameters(), lr=RATE), time.perf_counter()
     for inputs, clicks in batches:

@@ -42,7 +42,7 @@ newest_environment() {
     if on_linux_x86; then
         # They would otherwise bring a PyTorch or an ORT of their own choosing, or a web client.
         .venv/newest/bin/pip install --quiet --no-compile --no-deps fbgemm-gpu-cpu==1.8.0 \
-            onnxruntime-genai torch_geometric xxhash
+            onnxruntime-genai torch_geometric xxhash torchrec==1.8.0 tensordict torchmetrics==1.0.3
     fi
 }
 

@@ -17,7 +17,9 @@ import numpy as np
 import onnxruntime
 
 from ort_optim import kernels
+from ort_optim.autodiff import precision
 from ort_optim.devices import cuda, cuda_driver, ort
+from ort_optim.ir import nodes
 from ort_optim.rules import RULES
 from ort_optim.rules.operators import operator_name
 from ort_optim.runtime import selection
@@ -258,6 +260,27 @@ class Session:
 
     def __getattr__(self, name):
         return getattr(self.real, name)
+
+
+def overflow_in_float16(monkeypatch):
+    """ORT's CPU provider computes float16 as float32. Make its products overflow as a GPU's do."""
+
+    def with_casts(tape, body, sources, dtype):
+        recorder, narrow = tape.recorder, set()
+
+        def rewrite():
+            for node in real(tape, body, sources, dtype):
+                recorder.nodes.append(node := nodes.copy(node))
+                narrow.update(node.output if node.op_type in ("MatMul", "Gemm") else ())
+                if node.op_type == "Cast" and node.input[0] in narrow:
+                    name, y = node.output[0], recorder.fresh("product", np.float32)
+                    node.output[0], limited = y.name, (abs(y) > 65504).where(np.inf, y)
+                    recorder.node("Identity", [limited], [recorder.tensor(name, np.float32)])
+
+        return recorder.aside(rewrite)[0]
+
+    real = precision.with_casts
+    monkeypatch.setattr(precision, "with_casts", with_casts)
 
 
 def install(monkeypatch):

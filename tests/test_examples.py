@@ -70,6 +70,16 @@ def test_the_click_model_matches_pytorch(tmp_path):
     ours, theirs = number_after("Trainer: AUC", output), number_after("PyTorch: AUC", output)
     assert theirs > 0.77
     assert ours == pytest.approx(theirs, abs=0.005)
+    for tables in ("int8", "int4"):
+        assert number_after(f"{tables} tables:", output) == pytest.approx(ours, abs=0.002)
+
+
+@pytest.mark.slow
+def test_two_towers_beat_the_popular_films_and_are_served(tmp_path):
+    pytest.importorskip("onnxscript", reason="PyTorch's newer exporter needs onnxscript")
+    output = run("two_towers.py", cwd=tmp_path)
+    assert number_after("recall@10 is", output) > 1.1 * number_after("films get", output)
+    assert number_after(r"\d to", output) < number_after("server from", output) / 10
 
 
 def test_the_digits_are_read(tmp_path):

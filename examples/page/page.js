@@ -65,7 +65,7 @@ function startWorker(showBest) {
   function open() {
     const device = byId("webgpu").checked ? "webgpu" : "cpu";
     worker?.terminate();
-    [worker, isBusy] = [new Worker(`worker.js?device=${device}`, { type: "module" }), false];
+    [worker, isBusy] = [new Worker("worker.js", { type: "module", name: device }), false];
     worker.onerror = (event) => broken(event.message ?? "its files did not load");
     worker.onmessage = ({ data }) => {
       isBusy = false;

@@ -4,7 +4,7 @@ import { Trainer } from "./ort-optim/trainer.js";
 
 const [STEPS, SHOWN] = [80, 10];
 
-const device = new URL(location.href).searchParams.get("device");
+const device = self.name;
 
 const opened = (async () => {
   const ort = await import(device === "webgpu" ? "./ort.webgpu.min.mjs" : "./ort.wasm.min.mjs");

@@ -12,7 +12,7 @@ from ort_optim.model.shapes import Dims
 from ort_optim.recorder import Tensor, count_up_to
 
 IGNORE_INDEX = -100
-_IMPOSSIBLE = np.float32(-1e30)  # As a logarithm. An infinity would give a NaN as its gradient.
+IMPOSSIBLE = np.float32(-1e30)  # As a logarithm. An infinity would give a NaN as its gradient.
 
 
 def _logits(site: Site, class_axis: int | None) -> tuple[Tensor, Dims, int]:
@@ -133,10 +133,10 @@ def ctc(site: Site) -> Tensor:
     everywhere = states.op("Unsqueeze", [1]).op("Expand", batch.op("Concat", time, size, axis=0))
     emitted = logits.op("LogSoftmax").op("GatherElements", everywhere, axis=2)
     repeats = states.equals(_later(states, 2, np.int64(blank)))
-    skips = repeats.where(_IMPOSSIBLE, np.float32(0))
+    skips = repeats.where(IMPOSSIBLE, np.float32(0))
     frames, nan = _frames(site, dims, nan)
     running = count_up_to(time).op("Reshape", [-1, 1, 1]) < frames.op("Reshape", [1, -1, 1])
-    start = count_up_to(size).equals(0).where(np.float32(0), _IMPOSSIBLE)
+    start = count_up_to(size).equals(0).where(np.float32(0), IMPOSSIBLE)
     given = [
         start.op("Expand", states.op("Shape")),
         emitted.op("Transpose", perm=[1, 0, 2]),
@@ -152,17 +152,15 @@ def ctc(site: Site) -> Tensor:
     turn = so_far, now, is_running = [tape.recorder.fresh("turn", x.dtype) for x in given]
 
     def step() -> list[Tensor]:
-        ways = so_far, _later(so_far, 1, _IMPOSSIBLE), _later(so_far, 2, _IMPOSSIBLE) + skips
-        return [is_running.where((_log_sum(*ways) + now).op("Max", _IMPOSSIBLE), so_far)]
+        ways = so_far, _later(so_far, 1, IMPOSSIBLE), _later(so_far, 2, IMPOSSIBLE) + skips
+        return [is_running.where((_log_sum(*ways) + now).op("Max", IMPOSSIBLE), so_far)]
 
     graph, _ = tape.recorder.subgraph("frame", step, turn)
     declare_ranks(graph, [2])
     last = tape.recorder.op("Scan", *given, body=graph, num_scan_inputs=2)
     tape.follow()
     last = tape.assume(last, grid)
-    ends = (
-        x.op("GatherElements", 2 * counts, axis=1) for x in (last, _later(last, 1, _IMPOSSIBLE))
-    )
+    ends = (x.op("GatherElements", 2 * counts, axis=1) for x in (last, _later(last, 1, IMPOSSIBLE)))
     losses = -_log_sum(*ends) / counts.op("Max", 1).cast(np.float32)
     losses = (losses > 1e20).where(np.float32("inf"), losses)  # Too few frames for the target.
     return site.mean(tape.reshape(losses + nan, dims[:1]))

@@ -11,6 +11,7 @@ import numpy as np
 import onnx
 
 from ort_optim import arguments
+from ort_optim.ir import edges
 from ort_optim.model import storage, text_inputs
 from ort_optim.model.recovery import Forward
 from ort_optim.recorder import Recorder, Tensor
@@ -25,7 +26,7 @@ _OPTIONS = {
     "l1": (),
     "huber": ("delta",),
     "bpr": (),
-    "in_batch_softmax": ("temperature", "label_smoothing", "pairs"),
+    "in_batch_softmax": ("temperature", "label_smoothing", "pairs", "items", "frequencies"),
 }
 LOSSES = tuple(_OPTIONS)
 RANKING = ("bpr", "in_batch_softmax")  # They take no target, and may take two outputs.
@@ -47,6 +48,10 @@ class Loss:
     delta: where `"huber"` turns from quadratic to linear.
     temperature: what `"in_batch_softmax"` divides its scores by.
     pairs: for `"in_batch_softmax"` on one encoder: the batch's second half matches its first.
+    items: for `"in_batch_softmax"`, the entry of a batch that has each candidate's id. A query's
+        own item is then no negative for it. By default, the second output's only input, if any.
+    frequencies: for that loss, the entry that says how often each candidate is sampled, as a count
+        or a probability. Its logarithm is taken off the candidate's scores.
     blank: the class of `"ctc"` that stands for no label.
     lengths: for `"ctc"`, the output or the entry of a batch that has each sample's frames.
     arrays: the function takes NumPy arrays, and returns the loss and the prediction's gradient.
@@ -62,6 +67,8 @@ class Loss:
     delta: float = 1.0
     temperature: float = 1.0
     pairs: bool = False
+    items: str | None = None
+    frequencies: str | None = None
     blank: int = 0
     lengths: str | None = None
     arrays: bool = False
@@ -116,7 +123,7 @@ class Criterion:
     outputs: tuple[str, ...]
     class_axis: int | None  # None if nothing tells, which will do up to rank 2.
     takes_target: bool
-    reads: tuple[str, ...] = ()  # Inputs of the model: for "next_token", the ids and their mask.
+    reads: tuple[str, ...] = ()  # Inputs: the ids and mask of "next_token", or the items' ids.
     # The rest follows the batch.
     soft: bool = False  # Its target holds probabilities of classes.
     target_rank: int | None = None  # For a function, unless the target is like the prediction.
@@ -135,13 +142,15 @@ def as_losses(loss: Losses) -> list[Loss]:
 
 def with_inputs_of(forward: Forward, loss: Losses) -> Forward:
     """The model with any further inputs that only a loss reads."""
-    added = {item.lengths: 1 for item in as_losses(loss) if item.lengths is not None}
-    if any(item.kind == "next_token" for item in as_losses(loss)):
-        added[text_inputs.mask_of(text_inputs.tokens(forward.inputs))] = 2
+    losses, (integer, real) = as_losses(loss), (onnx.TensorProto.INT64, onnx.TensorProto.FLOAT)
+    added = {name: (integer, 1) for own in losses for name in (own.lengths, own.items) if name}
+    added |= {own.frequencies: (real, 1) for own in losses if own.frequencies}
+    if any(item.kind == "next_token" for item in losses):
+        added[text_inputs.mask_of(text_inputs.tokens(forward.inputs))] = integer, 2
     taken = {value.name for value in (*forward.inputs, *forward.model.graph.output)}
     declared = [
-        onnx.helper.make_tensor_value_info(name, onnx.TensorProto.INT64, [None] * rank)
-        for name, rank in added.items()
+        onnx.helper.make_tensor_value_info(name, kind, [None] * rank)
+        for name, (kind, rank) in added.items()
         if name not in taken
     ]
     return forward.with_inputs(declared) if declared else forward
@@ -182,12 +191,24 @@ def resolve(
         elif kind == "next_token":
             reads = (ids := text_inputs.tokens(forward.inputs)), text_inputs.mask_of(ids)
             reads = tuple(name for name in reads if name in inputs)
+        elif kind == "in_batch_softmax":
+            reads = (item.items,) if item.items else _item_ids(forward, outputs[1:])
         axis = class_axis
         if axis is None and kind == "cross_entropy":
             axis = _class_axis(forward, outputs[0], types[outputs[0]])
         name = taken.claim(outputs[0])
         criteria.append(Criterion(name, kind, item, outputs, axis, takes_target, reads))
     return tuple(criteria)
+
+
+def _item_ids(forward: Forward, outputs: Sequence[str]) -> tuple[str, ...]:
+    """The input from which alone the candidates follow, if it has an integer for each."""
+    behind = edges.contents_behind(forward.training.graph.node, outputs)
+    read = [(value.name, *storage.declaration(value)) for value in forward.inputs]
+    match [own for own in read if own[0] in behind]:
+        case [(name, dtype, [_] | [_, 1])] if dtype.kind in "iu":
+            return (name,)
+    return ()
 
 
 def _class_axis(forward: Forward, output: str, declared: onnx.TypeProto) -> int | None:

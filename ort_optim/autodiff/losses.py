@@ -17,7 +17,7 @@ from ort_optim.autodiff.site import Site
 from ort_optim.autodiff.tape import Tape
 from ort_optim.model import layers
 from ort_optim.model.stability import stable_logarithm
-from ort_optim.recorder import Tensor, count_up_to
+from ort_optim.recorder import Tensor, count_up_to, exactly
 
 
 @dataclass(frozen=True)
@@ -115,14 +115,38 @@ def _in_batch_softmax(site: Site) -> Tensor:
         site.demands("a batch of pairs must have an even number of samples")
         scores, *items = (halves.op("Gather", np.int64(half)) for half in (0, 1))
     scores = scores.op("Gemm", items[0], transB=1) if items else scores
-    own, logits = (
-        count_up_to(site.tape.vector(site.dims(scores)[:1])),
-        scores / site.options.temperature,
-    )
+    (queries, candidates), tape = site.dims(scores), site.tape
+    own, logits = count_up_to(tape.vector([queries])), scores / site.options.temperature
+
+    def of_each_candidate(name: str, option: str) -> Tensor:
+        values = tape.tensor(name).op("Reshape", [-1])
+        if site.options.pairs:
+            values = values.op("Reshape", [2, -1]).op("Gather", np.int64(1))
+        checked = exactly(values, tape.vector([candidates]))
+        site.demands(f"the {option} of in_batch_softmax must have a value for each candidate")
+        return checked
+
+    if site.options.frequencies:
+        counts = of_each_candidate(site.options.frequencies, "frequencies").cast(np.float32)
+        message = "the frequencies of in_batch_softmax must be above 0"
+        logits = logits - counts.log() + site.refused(~(counts > 0), message)
+    kept = None
+    for name in site.criterion.reads:
+        ids = of_each_candidate(name, "items")
+        is_own = own.op("Unsqueeze", [1]).equals(count_up_to(tape.vector([candidates])))
+        kept = is_own | ~ids.op("Slice", [0], tape.vector([queries])).op("Unsqueeze", [1]).equals(
+            ids
+        )
+        logits = kept.where(logits, classes.IMPOSSIBLE)
+    tape.follow()
+    logits = tape.assume(logits, (queries, candidates))
     each = site.cross_entropy(
         logits, own, -1, "in_batch_softmax must have a candidate for each query"
     )
-    return site.mean(site.smoothed(each, logits.op("LogSoftmax"), 1))
+    log_p = logits.op("LogSoftmax")
+    if kept is not None:  # The smoothing is spread over those that are kept.
+        log_p = kept.where(log_p, 0) / kept.cast(np.float32).op("ReduceMean", [1])
+    return site.mean(site.smoothed(each, log_p, 1))
 
 
 def _own(site: Site) -> Tensor:

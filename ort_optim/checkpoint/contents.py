@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import quote
 
@@ -20,13 +20,17 @@ from ort_optim.rules import Rate
 
 @dataclass(frozen=True)
 class Progress:
-    """What changes during a run, besides its tensors. `rates` has one entry a group."""
+    """What changes during a run, besides its tensors. `rates` has one entry a group.
+
+    `streak` counts the steps since an adaptive loss scale last changed.
+    """
 
     step_count: int
     skipped_steps: int
     seed: int
     loss_scale: float | None
     rates: Sequence[Rate]
+    streak: int = 0
 
 
 @dataclass(frozen=True)
@@ -107,6 +111,7 @@ class Contents:
                 name: own for name, own in untrained.base.items() if name not in untrained.saved
             },
             "restored": [*untrained.separated, *untrained.tied],
+            "loss_scale_streak": progress.streak,
             "sections": sections,
             "weights_only": self.weights_only,
         }
@@ -114,7 +119,7 @@ class Contents:
             "step_count": progress.step_count,
             "skipped_steps": progress.skipped_steps,
             "seed": progress.seed,
-            **asdict(self.options),
+            **self.options.saved(),
             "loss_scale": progress.loss_scale,
             "groups": [
                 {
@@ -177,12 +182,13 @@ def checked_metadata(saved: Any) -> dict[str, Any]:
 
     Raises a `KeyError`, `TypeError` or `ValueError` unless `Contents` could have written it.
     """
-    defaults = {"skipped_steps": 0, "seed": 0, **asdict(StepOptions()), "loss_scale": None}
+    defaults = {"skipped_steps": 0, "seed": 0, **StepOptions().saved(), "loss_scale": None}
     metadata = saved | {key: value for key, value in defaults.items() if key not in saved}
     for name in ("step_count", "skipped_steps", "seed"):
         if type(metadata[name]) is not int:
             raise TypeError(f"{name} must be an integer, got {metadata[name]!r}")
         arguments.integer(name, metadata[name], at_most=2**32 - 1 if name == "seed" else 2**62)
+    arguments.integer("loss_scale_streak", metadata.get("loss_scale_streak", 0), at_most=2**24)
     StepOptions(metadata["nonfinite"], metadata["clip_norm"], metadata["clip_value"])
     if (scale := metadata["loss_scale"]) is not None:
         arguments.number("1 / loss_scale", 1 / arguments.number("loss_scale", scale, positive=True))

@@ -105,6 +105,11 @@ def match(
     targets: dict[str, tuple[str, str | None]] = {}
     keyed, sizes = metadata.get("sections", {}).get("keys", {}), dict[str, int]()
 
+    growth = None
+    if options.grow:
+        pairs = ((tensors.get(weights_key(n)), buffer) for n, buffer in live.weights.items())
+        growth = {(*saved.shape[:1], *buffer.shape[:1]) for saved, buffer in pairs if saved}
+
     def take_weights(name: str, buffer: Buffer) -> None:
         if name in keyed and name not in live.keyed:
             raise ValueError(
@@ -118,7 +123,7 @@ def match(
         _check_names("tensors", tensors.keys() & {sources[name]}, [sources[name]])
         saved = tensors[sources[name]]
         rows = saved.shape[:1] if name in keyed or "changes" in metadata else ()
-        _check_tensor(saved, buffer, options.grow, rows)
+        _check_tensor(saved, buffer, growth, rows)
         check_lora_scale(name, metadata, untrained.lora_scales)
         targets[saved.name] = name, None
         if rows and rows != buffer.shape[:1]:
@@ -132,7 +137,7 @@ def match(
         _check_names("tensors", [key for key in slots if key in tensors], slots)
         rows = (sizes[name],) if name in sizes else ()
         for key, slot in slots.items():
-            _check_tensor(tensors[key], live.state[name][slot], options.grow, rows)
+            _check_tensor(tensors[key], live.state[name][slot], growth, rows)
         targets.update({key: (name, slot) for key, slot in slots.items()})
 
     stateless, resumed = [], set()
@@ -224,6 +229,7 @@ def _progress(
         seed=metadata["seed"],
         loss_scale=metadata["loss_scale"],
         rates=rates,
+        streak=metadata.get("loss_scale_streak", 0),
     )
 
 
@@ -268,20 +274,32 @@ def _check_rule(name: str, saved: Mapping[str, Any], group: Group) -> None:
         raise _misfit(f"the {rule} of parameter {name!r} has", before, now)
 
 
-def _check_tensor(saved: TensorInfo, buffer: Buffer, grow: bool, rows: tuple[int, ...]) -> None:
-    """`rows` holds the number that the buffer will have, if that may be another."""
+def _check_tensor(
+    saved: TensorInfo,
+    buffer: Buffer,
+    growth: Collection[tuple[int, ...]] | None,
+    rows: tuple[int, ...],
+) -> None:
+    """`rows` holds the number that the buffer will have, if that may be another.
+
+    If it may grow, `growth` has each parameter's rows, as saved and now. An output layer has a
+    column for each row of its table, so its last axis may grow as one of those does.
+    """
     shape = (*rows, *buffer.shape[len(rows) :]) if buffer.shape else ()
     if saved.dtype != buffer.dtype.name:
         raise _misfit(f"{saved.name!r} has the dtype", saved.dtype, buffer.dtype.name)
-    same_rows = len(saved.shape) == len(shape) and saved.shape[1:] == shape[1:]
-    grown = same_rows and saved.shape[:1] < shape[:1]
-    if saved.shape != shape and not (grown and grow):
-        advice = ""
-        if grown:
-            advice = "; pass grow=True to load it into the first rows"
-        elif grow:
-            advice = "; grow=True only allows more rows"
-        raise _misfit(f"{saved.name!r} has the shape", saved.shape, shape, advice)
+    if saved.shape == shape:
+        return
+    is_smaller = len(saved.shape) == len(shape) and saved.shape < shape
+    in_rows = is_smaller and saved.shape[1:] == shape[1:]
+    in_columns = is_smaller and saved.shape[:-1] == shape[:-1]
+    if growth is None:
+        advice = "; pass grow=True to load it into the first rows" * in_rows
+    elif in_rows or (in_columns and (saved.shape[-1], shape[-1]) in growth):
+        return
+    else:
+        advice = "; grow=True only allows more rows, and as many more columns in an output layer"
+    raise _misfit(f"{saved.name!r} has the shape", saved.shape, shape, advice)
 
 
 def _shared_rate(group: Group, sources: list[Mapping[str, Any]]) -> Rate | None:

@@ -154,29 +154,38 @@ class Saved:
                 )
 
     def read_into(self, key: str, buffer: Buffer, shard: int = 0, shards: int = 1) -> None:
-        """Write what it holds of a tensor over `buffer`, which is that shard of the whole."""
+        """Write what it holds of a tensor over `buffer`, which is that shard of the whole.
+
+        The buffer may have more rows, or be longer on its last axis.
+        """
+        shape = self.tensors[key].shape
+        if key not in self._partial and shards == 1 and shape[1:] == buffer.shape[1:]:
+            return self.main.read_into(key, buffer)
+        for rows, values in self.pieces(key, shard, shards):
+            if shape[1:] != buffer.shape[1:]:
+                values = np.concatenate([values, buffer.take(rows)[..., shape[-1] :]], -1)
+            if self.base:
+                buffer.put(rows, values)
+            elif len(rows):
+                buffer.write(values, int(rows[0]) * buffer.width)
+
+    def pieces(
+        self, key: str, shard: int = 0, shards: int = 1
+    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """The numbers and the values of the rows that it holds, a few at a time."""
         if (changed := self.changed_rows(key)) is not None:
             for start, stop in self._stretches(key, len(changed), 1):
-                buffer.put(changed[start:stop], self.main.read_rows(key, start, stop))
-        elif key not in self._partial and shards == 1:
-            self.main.read_into(key, buffer)
-        else:
-            readers, rows = (
-                self.shards if key in self._partial else [self.main],
-                self.tensors[key].shape[0],
-            )
-            if len(readers) == shards:
-                readers, rows, shard, shards = (
-                    [readers[shard]],
-                    len(range(shard, rows, shards)),
-                    0,
-                    1,
-                )
-            for start, stop in self._stretches(key, rows, len(readers) * shards):
-                first, last = start // len(readers), rows_in_a_shard(stop, len(readers))
-                woven = np.stack([reader.read_rows(key, first, last) for reader in readers], 1)
-                values = woven.reshape(-1, *woven.shape[2:])[shard : stop - start : shards]
-                buffer.write(values, start // shards * buffer.width)
+                yield changed[start:stop], self.main.read_rows(key, start, stop)
+            return
+        readers = self.shards if key in self._partial else [self.main]
+        rows = self.tensors[key].shape[0]
+        if len(readers) == shards:
+            readers, rows, shard, shards = [readers[shard]], len(range(shard, rows, shards)), 0, 1
+        for start, stop in self._stretches(key, rows, len(readers) * shards):
+            first, last = start // len(readers), rows_in_a_shard(stop, len(readers))
+            woven = np.stack([reader.read_rows(key, first, last) for reader in readers], 1)
+            values = woven.reshape(-1, *woven.shape[2:])[shard : stop - start : shards]
+            yield np.arange(len(values)) + start // shards, values
 
     def _stretches(self, key: str, rows: int, multiple: int) -> Iterator[tuple[int, int]]:
         tensor = self.tensors[key]

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ort_optim import __version__
-from ort_optim.cli import export, inspection
+from ort_optim.cli import export, inspection, train
 
 __all__ = ["main"]
 
@@ -57,10 +57,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog=_PROGRAM, description="Optimizers as ONNX graphs.", allow_abbrev=False)
+    parser = _Parser(prog=_PROGRAM, description="Train ONNX models.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"{_PROGRAM} {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for name, summary, configure in (
+        ("train", "train a model on Parquet or CSV files", train.configure),
         ("export", "write an optimizer, a schedule or a training step", export.configure),
         ("inspect", "explain a model, a graph or a checkpoint", inspection.configure),
         ("doctor", "check that this installation steps correctly", _configure_doctor),
@@ -70,7 +71,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _configure_doctor(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--device", default="cpu", help="cpu (the default), cuda or cuda:N")
+    parser.add_argument("--device", default="cpu", help="cpu (the default), cuda, cuda:N or webgpu")
     parser.set_defaults(run=_doctor)
 
 

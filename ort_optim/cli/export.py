@@ -32,7 +32,7 @@ _SELECTIONS = {
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s (MODEL | NAME:SHAPE[:DTYPE] ...) --rule RULE [options] -o PATH"
-    parser.epilog = f"{_rules_help()}\n\n{_EXAMPLES}"
+    parser.epilog = f"{rules_help()}\n\n{_EXAMPLES}"
     parser.formatter_class = argparse.RawDescriptionHelpFormatter
     parser.set_defaults(run=_run)
 
@@ -40,45 +40,52 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("sources", nargs="*", metavar="SOURCE", help="an ONNX model, or parameters as NAME:SHAPE")
     add("-o", "--output", required=True, type=Path, metavar="PATH", help="a file, or a folder")
     add("--target", choices=TARGETS, default="optimizer", help="default: %(default)s")
-    add("--config", type=Path, metavar="FILE", help="settings as JSON; a flag replaces its key")
+    add_training_flags(parser, for_export=True)
 
-    add = parser.add_argument_group("parameters (a PATTERN is a name or a glob)").add_argument
+
+def add_training_flags(parser: argparse.ArgumentParser, for_export: bool) -> None:
+    """Those that `export` and `train` share."""
+
+    def group(title: str, targets: str = "") -> Any:
+        return parser.add_argument_group(title + f", for {targets}" * bool(for_export and targets))
+
+    add = group("parameters (a PATTERN is a name or a glob)").add_argument
+    add("--config", type=Path, metavar="FILE", help="settings as JSON; a flag replaces its key")
     add("--rule", help="NAME[,option=value...], for every parameter outside the groups")
     add("--group", nargs=2, action="append", metavar=("PATTERN", "RULE"), help="first match wins")
-    for kind, options in GRADIENT_OPTIONS.items():
+    for kind, options in GRADIENT_OPTIONS.items() if for_export else ():
         text = f"give these {kind} gradients; options: {', '.join(options)}"
         add(f"--{kind}", action="append", metavar="PATTERN[,option=value...]", help=text)
     add("--frozen", action="append", metavar="PATTERN", help="leave these untrained")
 
-    add = parser.add_argument_group("the step").add_argument
+    add = group("the step").add_argument
     add("--clip-norm", type=float, metavar="LIMIT", help="clip gradients by their global norm")
     add("--clip-value", type=float, metavar="LIMIT", help="clip each element of a gradient")
-    add("--loss-scale", action="store_const", const=True, help="add a loss_scale input")
+    if for_export:
+        add("--loss-scale", action="store_const", const=True, help="add a loss_scale input")
     add("--nonfinite", metavar="MODE", help="on NaN or inf: raise (the default), skip or allow")
 
-    add = parser.add_argument_group("bundle, on-device and train-step").add_argument
-    add("--loss", help=f"{', '.join(LOSSES)}, or a scalar output of the model")
-    add("--prediction", metavar="NAME", help="the output of the model that the loss is taken of")
+    add = group("the loss", "bundle, on-device and train-step").add_argument
+    text = f"{', '.join(LOSSES)}, or a scalar output of the model"
+    add("--loss", metavar="LOSS[,option=value...]", help=text)
+    add("--prediction", action="append", metavar="NAME", help="each output that the loss takes")
     add("--class-axis", type=int, metavar="AXIS", help="where cross_entropy finds the classes")
 
-    add = parser.add_argument_group("bundle and train-step").add_argument
+    add = group("the model", "bundle and train-step").add_argument
     for name, text in _SELECTIONS.items():
         add(f"--{name.replace('_', '-')}", action="append", metavar="PATTERN", help=text)
     add("--batch-norm", metavar="MODE", help="train or frozen; by default, as each node says")
     add("--negative-ids", metavar="MODE", help="raise (the default) or wrap")
     add("--recompute", action="store_const", const=True, help="save memory, for a third more time")
-    add("--precision", metavar="TYPE", help="of the products: float32 (the default) or bfloat16")
+    add("--precision", metavar="TYPE", help="of the products, such as bfloat16; default: float32")
 
-    add = parser.add_argument_group("bundle").add_argument
+    add = group("accumulation and adapters", "bundle").add_argument
     add("--accumulate", type=int, metavar="N", help="how many batches make one update")
-    add(
-        "--lora",
-        metavar="PATTERN[,rank=R][,alpha=A]",
-        help="train adapters of these, or all-linear",
-    )
+    text = "train adapters of these, or all-linear"
+    add("--lora", metavar="PATTERN[,rank=R][,alpha=A]", help=text)
 
 
-def _rules_help() -> str:
+def rules_help() -> str:
     lines = ["rules, with their options and defaults:"]
     for name, kind in RULES.items():
         defaults = " ".join(f"{f.name}={f.default}".replace(" ", "") for f in fields(kind))
@@ -86,7 +93,7 @@ def _rules_help() -> str:
     return "\n".join(lines)
 
 
-def _run(args: argparse.Namespace) -> int:
+def command_of(args: argparse.Namespace, target: str, sources: list[str]) -> ExportCommand:
     names = (*_SELECTIONS, "batch_norm", "negative_ids", "recompute", "precision", "accumulate")
     model_options = {name: getattr(args, name) for name in names}
     if args.lora is not None:
@@ -96,17 +103,21 @@ def _run(args: argparse.Namespace) -> int:
         model_options["lora"] = LoRA(
             targets=None if pattern == "all-linear" else [pattern], **options
         )
-    command = ExportCommand(
-        target=args.target,
-        sources=args.sources,
+    return ExportCommand(
+        target=target,
+        sources=sources,
         output=args.output,
         config=args.config,
         flags=_as_config(args),
         loss=args.loss,
-        prediction=args.prediction,
+        prediction=args.prediction or [],
         class_axis=args.class_axis,
         model_options={name: value for name, value in model_options.items() if value is not None},
     )
+
+
+def _run(args: argparse.Namespace) -> int:
+    command = command_of(args, args.target, args.sources)
     if args.target not in ("bundle", "train-step"):
         command.refuse(**command.model_options)
     elif args.target != "bundle":
@@ -118,13 +129,13 @@ def _run(args: argparse.Namespace) -> int:
 
 def _as_config(args: argparse.Namespace) -> dict[str, Any]:
     """The flags that were given, as a configuration would state them."""
-    config = {key: getattr(args, key) for key in ("frozen", *STEP_KEYS)}
+    config = {key: getattr(args, key, None) for key in ("frozen", *STEP_KEYS)}
     if args.rule is not None:
         config["optimizer"] = _rule_block(args.rule)
     if args.group:
         config["groups"] = _by_pattern("group", ((p, _rule_block(rule)) for p, rule in args.group))
     for kind in GRADIENT_OPTIONS:
-        if texts := getattr(args, kind):
+        if texts := getattr(args, kind, None):
             config[kind] = _by_pattern(kind, map(parse_options, texts))
     return {key: value for key, value in config.items() if value is not None}
 

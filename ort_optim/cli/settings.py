@@ -15,7 +15,7 @@ from ort_optim.notices import warn
 from ort_optim.rules import RULES, Rule
 from ort_optim.schedules import schedule_from_config
 
-STEP_KEYS = tuple(field.name for field in fields(StepOptions))
+STEP_KEYS = tuple(StepOptions().saved())
 GRADIENT_OPTIONS = {
     "sparse": ("weighted", "padding_idx"),
     "pooled": ("pooling", "weighted", "padding_idx"),

@@ -87,7 +87,7 @@ class Span:
 
     def fetched(self, opened: dict[Any, Any]) -> tuple[Any, Any, Any]:
         """The arguments of `step`. `opened` keeps the last block, which the next span may share."""
-        import pyarrow  # type: ignore[import-untyped]
+        import pyarrow
 
         tables = []
         for block, rows in self.parts:

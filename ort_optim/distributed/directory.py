@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ort_optim.runtime.journal import Journal
-from ort_optim.tables.ids import MOST, STRINGS, Column, IdList, distinct, hashes, picked
+from ort_optim.tables.ids import MOST, Column, IdList, distinct, hashes, is_padding, picked
 from ort_optim.tables.lookups import joined
 from ort_optim.tables.recency import Recency
 
@@ -163,8 +163,8 @@ class Directory:
         ids = joined(table, [question.ids for question in questions])
         places, rows = self._found(ids)
         known, missing = np.flatnonzero(rows >= 0), np.flatnonzero(rows < 0)
-        if ignored is not None and ids.dtype != STRINGS:
-            missing = missing[ids[missing] != ignored]
+        if ignored is not None and len(missing):
+            missing = missing[~is_padding(picked(ids, missing), ignored)]
         order = np.concatenate([question.order for question in questions])[missing]
         ranks = order.argsort(kind="stable")
         missing, order = missing[ranks], order[ranks]

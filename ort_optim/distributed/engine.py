@@ -135,7 +135,8 @@ class RayEngine(Engine):
         """A worker's. Its gradients start from nothing, and are by its compact tables' rows."""
         program = replace(self.program(plan), fused=fused, compact=())
         if role == "gradients":
-            program = replace(program, options=replace(program.options, nonfinite="allow"))
+            unchecked = replace(program.options, nonfinite="allow", adaptive=False)
+            program = replace(program, options=unchecked)
         return getattr(program, role)() if role in EVALUATIONS else program.accumulate(False, True)
 
     def _run(
@@ -153,11 +154,8 @@ class RayEngine(Engine):
         # A fault may be one piece's alone, as a mean of 0 / 0 is.
         if len(parts) > 1 and any(own.get("status") or math.isnan(own["loss"]) for own in parts):
             parts, reports = attempt(self.dealer.whole(batch))
-        if status := int(parts[0].get("status", 0)):
-            self.store.refuse(parts[0]["error"], status)
         results = parts[0] if len(parts) == 1 else _joined(batch.plan, parts, pieces)
-        self.note_losses(batch.plan, results["losses" if "losses" in results else "loss"])
-        return results, reports
+        return self.judged(batch.plan, results), reports
 
     def _round(
         self,

@@ -101,7 +101,7 @@ class _Flow:
         return [axis for axis, size in enumerate(ours) if size != theirs[axis]]
 
     def fault(self) -> str | None:
-        bags = self._training.pooled
+        bags = {result: own.entries for result, own in self._training.pooled.items()}
         ends = [*self._ends, *(name for entries in bags.values() for name in entries)]
         needed = {id(node) for node in edges.prune(self._tape.forward, ends, given=bags)}
         for node in self._tape.forward:

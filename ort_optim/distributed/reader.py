@@ -18,7 +18,7 @@ from ort_optim.model.sites import Site
 from ort_optim.program.graphs import KeyedGraph, data_key
 from ort_optim.runtime.gradients import Array
 from ort_optim.tables.compact import compacted, with_padding
-from ort_optim.tables.lookups import Lookups, Read, ids_graph, row_numbers
+from ort_optim.tables.lookups import Lookups, Read, StandIn, ids_graph, row_numbers
 from ort_optim.tables.outside import ExternalTables
 from ort_optim.trainer.fingerprints import fingerprint
 from ort_optim.trainer.labels import BatchLabels, Form, named_columns
@@ -52,7 +52,9 @@ class Gate:
     def feeds(self, table: Any, target: Any, sample_weight: Any) -> dict[str, Array]:
         named = self._completed(table, named_columns(target, sample_weight))
         feeds = self._data.conform(named)
-        labels = BatchLabels(self._criteria, self._usual, named, target, sample_weight)
+        labels = BatchLabels(
+            self._criteria, self._usual, named, target, sample_weight, self._completed.lists
+        )
         if labels.forms != self._forms:
             raise OtherFormsError(labels.forms)
         return feeds | labels.feeds(self._labels, Cpu())
@@ -68,7 +70,7 @@ class Reader:
     """All that a worker must know to read the batches of one plan.
 
     Attributes:
-        sites, graph, places, types: For `Lookups`.
+        sites, graph, places, stand_ins: For `Lookups`.
         padding: The row of each table that gets no gradient, if any.
         counted: For each table with raw ids, whether those must come several times to get a row.
     """
@@ -77,7 +79,7 @@ class Reader:
     sites: Sequence[Site]
     graph: KeyedGraph | None
     places: Mapping[str, int]
-    types: Mapping[str, np.dtype]
+    stand_ins: Mapping[str, StandIn]
     padding: Mapping[str, int | None]
     counted: Mapping[str, bool]
 
@@ -88,7 +90,9 @@ class Reader:
         graph = ids_graph(outside.sites, computed) if computed else None
         counted = {name: keys.min_count > 1 for name, keys in outside.keys.items()}
         gate = Gate(plans, plan)
-        return Reader(gate, sites, graph, lookups.places, lookups.types, outside.padding, counted)
+        return Reader(
+            gate, sites, graph, lookups.places, lookups.stand_ins, outside.padding, counted
+        )
 
 
 class Tables(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ort_optim.distributed.datasets import Span
-from ort_optim.ir import edges
+from ort_optim.model.lists import bag_inputs
 from ort_optim.model.sites import Sites
 from ort_optim.tables.ids import picked
 from ort_optim.trainer.plans import Batch
@@ -29,15 +29,7 @@ class Splitter:
     """
 
     def __init__(self, sites: Sites, workers: int) -> None:
-        self._workers, training = workers, sites.forward.training
-        # For an input that holds the offsets of bags, those that hold their entries.
-        self._bags: dict[str, set[str]] = {}
-        for bag in training.bags.values():
-            ends = [bag.indices, *filter(None, [bag.weights])]
-            read = {n for node in edges.prune(training.graph.node, ends) for n in edges.reads(node)}
-            for offsets in sites.chain(bag.offsets)[1].intersection(sites.data):
-                own = sites.chain(bag.indices)[1] | (read if bag.weights else set())
-                self._bags.setdefault(offsets, set()).update(own & set(sites.data) - {offsets})
+        self._workers, self._bags = workers, bag_inputs(sites.forward)
 
     def even(self, span: Span) -> list[Piece]:
         return [Piece(span[start:stop], stop - start) for start, stop in self._ranges(len(span))]
@@ -51,9 +43,9 @@ class Splitter:
         """Also returns the names of the inputs that are cut. With a `span`, it is of that."""
         feeds: Mapping[str, Any] = batch.feeds
         bags = {
-            offsets: [name for name in entries if name in feeds]
-            for offsets, entries in self._bags.items()
-            if offsets in feeds
+            offsets: [name for name in feeds if name in entries]
+            for offsets, (entries, form) in self._bags.items()
+            if offsets in feeds and form != "lengths"
         }
         ragged = {name for offsets, entries in bags.items() for name in (offsets, *entries)}
         samples = self._samples(batch, ragged, bags)

@@ -112,8 +112,8 @@ class RayTrainer(Trainer):
         self._links += links
         return links
 
-    def _has_a_gpu(self, opened: Device) -> bool:
-        return self._device != "cpu"
+    def _computing(self, opened: Device) -> str:
+        return self._device
 
     def _storage(self, placement: Placement) -> Storage:
         weights, count, kernels = placement.forward.weights, self._counts["shard"], self._kernels

@@ -96,7 +96,7 @@ class Worker(Actor):
         self._parts = {deal: part for deal, part in self._parts.items() if deal in deals}
         reader: Reader = self._learned[key]
         lookups = Lookups(
-            reader.places, reader.types, lambda _: copy.deepcopy(self._learned[key].graph),
+            reader.places, reader.stand_ins, lambda _: copy.deepcopy(self._learned[key].graph),
             self._sessions, lambda name: self._frozen[buffer_key(name)],
         )  # fmt: skip
         shapes, fingerprint = {}, 0

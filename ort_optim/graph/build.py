@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import chain, groupby
 from typing import Any
 
@@ -350,7 +350,7 @@ class StepGraph:
 
     def _contract(self) -> dict[str, Any]:
         return {
-            "options": {k: v for k, v in asdict(self._options).items() if k != "adaptive"},
+            "options": self._options.saved(),
             "inputs": _names(self.scalars),
             "status": self._status.name,
             "groups": [

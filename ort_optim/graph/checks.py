@@ -46,6 +46,10 @@ class StepOptions:
             if (limit := getattr(self, name)) is not None:
                 object.__setattr__(self, name, arguments.number(name, limit, positive=True))
 
+    def saved(self) -> dict[str, Any]:
+        """For a file. Whether the scale adapts follows from the precision of its reader."""
+        return {name: value for name, value in vars(self).items() if name != "adaptive"}
+
     @property
     def finite(self) -> bool:
         """Whether values are checked."""

@@ -55,6 +55,8 @@ class Library:
 
 def library_path(device: str = "cpu") -> Path:
     """The fused operators for `"cpu"` or `"cuda"`, for a host to register with ONNX Runtime."""
+    if device == "webgpu":
+        raise MissingKernelsError("WebGPU runs ONNX Runtime's own operators")
     if device not in _COMPILERS:
         raise ValueError(f"device must be 'cpu' or 'cuda', got {device!r}")
     for folder in _folders():

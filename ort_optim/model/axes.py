@@ -41,8 +41,9 @@ def feature_axes(
     found: dict[str, int | None] = {}
     for node in (node for node in graph if body.tensor(node.output[0]).dtype != np.int64):
         axis = _axis_of(View(body, node), found, weights)
-        rank = body.shapes.rank(node.output[0])
-        found |= dict.fromkeys(node.output, axis % rank if rank and axis is not None else axis)
+        for name in node.output:  # A recurrent layer's states have a lower rank.
+            rank = body.shapes.rank(name)
+            found[name] = axis % rank if rank and axis is not None else axis
     return found
 
 

@@ -10,7 +10,7 @@ import onnx
 
 from ort_optim.graph.coalesce import bag_of_each_index, filled
 from ort_optim.ir import edges
-from ort_optim.model.body import Bag, Body, Check, View
+from ort_optim.model.body import Bag, Body, Check, Pooling, View
 from ort_optim.model.lookups import peeled
 from ort_optim.recorder import Tensor, count_up_to
 
@@ -38,7 +38,7 @@ def recover_bags(body: Body, weights: Mapping[str, np.ndarray]) -> bool:
         bag = _older(node) if node.proto.op_type == "Loop" else _newer(node, weights)
         if bag is None:
             return None
-        body.pooled[node.y.name] = bag.indices, *filter(None, [bag.weights])
+        body.pooled[node.y.name] = Pooling((bag.indices, *filter(None, [bag.weights])), bag.offsets)
         return _pooled(body, bag, weights)
 
     return body.rewrite(["Loop", "ConcatFromSequence"], rule)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import onnx
@@ -50,6 +50,13 @@ class Bag:
     bag_of_index: str
 
 
+class Pooling(NamedTuple):
+    """What an `nn.EmbeddingBag` reads: its ids and any weights, and where each bag starts."""
+
+    entries: tuple[str, ...]
+    offsets: str
+
+
 class Body:
     """A graph under rewriting, and what its passes have found out.
 
@@ -65,7 +72,7 @@ class Body:
         self.writers: dict[str, onnx.NodeProto] = {}
         self.padding: dict[str, int] = {}
         self.bags: dict[str, Bag] = {}
-        self.pooled: dict[str, tuple[str, ...]] = {}
+        self.pooled: dict[str, Pooling] = {}
         self.dropouts: dict[str, tuple[str, str]] = {}
         self.guarded: dict[str, str] = {}
         self.masked: dict[str, tuple[str, float]] = {}

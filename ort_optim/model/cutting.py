@@ -72,6 +72,7 @@ def cut(sites: Sites, padding: Mapping[str, int | None], unchecked: Collection[C
         bags=bags,
         padding={output: row for output, row in rows.items() if row is not None},
         outside=frozenset(padding),
+        found_from={site.rows: site.inputs for site in made},
     )
     checks = tuple(check for check in forward.checks if check not in unchecked)
     inputs = (*forward.inputs, *added)

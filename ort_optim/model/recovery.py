@@ -28,7 +28,7 @@ from ort_optim.model import (
     writing,
 )
 from ort_optim.model.axes import feature_axes
-from ort_optim.model.body import Bag, Body, Check, checks_of
+from ort_optim.model.body import Bag, Body, Check, Pooling, checks_of
 from ort_optim.model.lowering import Infer, lower, opset_of
 from ort_optim.model.masks import guard_attention
 from ort_optim.model.parameters import is_mask
@@ -54,8 +54,9 @@ class Training:
         statistics: For each running statistic that a step moves, its new value and its layers.
         padding: The row that gets no gradient, by the output of the lookup.
         bags: The sums over bags of rows, by their outputs.
-        pooled: The ids and any weights of each `nn.EmbeddingBag`, by its result.
+        pooled: Each `nn.EmbeddingBag`, by its result.
         outside: The tables that have been cut out, in which row -1 gets no gradient either.
+        found_from: For each input that gives rows of those, the inputs that have their ids.
         evaluates: Whether it computes what the evaluation graph does.
         device: The kind that it is for. A GPU has no time for the loops that save memory.
         recompute: Whether the backward pass computes most values again, and does not keep them.
@@ -67,12 +68,13 @@ class Training:
     statistics: Mapping[str, tuple[str, frozenset[str]]]
     padding: Mapping[str, int]
     bags: Mapping[str, Bag]
-    pooled: Mapping[str, Sequence[str]]
+    pooled: Mapping[str, Pooling]
     evaluates: bool
     device: str
     recompute: bool
     precision: str
     outside: frozenset[str] = frozenset()
+    found_from: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     def layers(self) -> Counter[str]:
         """How many whole layers of each kind were found."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import onnx
@@ -54,7 +55,8 @@ class Sites:
     `tables` holds each table's sites, but for ids that cannot be known before a step.
 
     `obstacles` says why a table cannot live outside the graph, and those in `unknown` have ids
-    that only the step computes. `data` has the place of each data input.
+    that only the step computes. The model reads more than rows of those in `whole`. `data` has the
+    place of each data input.
     """
 
     def __init__(self, forward: Forward) -> None:
@@ -71,6 +73,7 @@ class Sites:
         self.tables: dict[str, list[Site]] = {}
         self.obstacles: dict[str, str] = {}
         self.unknown: set[str] = set()
+        self.whole = {value.name for value in graph.output}
         self._lengths = {array.shape[:1] for array in forward.weights.values()}
         self._needs: dict[Site, set[str]] = {}
 
@@ -85,6 +88,7 @@ class Sites:
             elif not (node.op_type == "Shape" and nodes.attributes(node).get("start", 0) > 0):
                 for name in forward.weights.keys() & reads:
                     self.obstacles.setdefault(name, f"{nodes.describe(node)} reads all of it")
+                    self.whole.add(name)
         for node in (n for n in training.graph.node if n.output[0] not in self._places):
             for name in forward.weights.keys() & edges.reads(node):
                 self.obstacles.setdefault(name, f"{nodes.describe(node)} reads it in training")
@@ -220,17 +224,53 @@ class Sites:
     def only_naming(self, sites: Sequence[Site], ignored: Collection[str]) -> set[str]:
         """The inputs whose elements go to these sites and nowhere else, so may be of any type.
 
-        `ignored` are the flags of checks that will not be made.
+        They may also be `compared`. `ignored` are the flags of checks that will not be made.
         """
         graph, ends = self.forward.model.graph, {o for site in sites for o in site.outputs}
+        moved, tests = self._comparisons
+        ends.update(test for test, (inputs, _) in tests.items() if inputs <= self.compared.keys())
         results = [value.name for value in graph.output]
         results += [check.flag for check in self.forward.checks if check.flag not in ignored]
         passed = {name for site in sites if site.moved for name in self._between(site)}
         body = [node for node in edges.prune(graph.node, results) if ends.isdisjoint(node.output)]
         computed = {name for site in sites if not site.moved for name in site.inputs}
         named = {name for site in sites for name in site.inputs} - computed
-        ordinary = {name for node in body for name in node.output} - passed
+        ordinary = {name for node in body for name in node.output} - passed - moved
         return named - edges.contents_behind(body, ordinary.union(results))
+
+    @cached_property
+    def _comparisons(self) -> tuple[set[str], dict[str, tuple[set[str], int]]]:
+        """The values that only hold inputs' elements; and for each test of whether those are some
+        row, by its result, the inputs and the row."""
+        sources, tests = {name: {name} for name in self.data}, {}
+        for proto in self.forward.model.graph.node:
+            if not (inputs := set().union(*(sources.get(n, ()) for n in proto.input))):
+                continue
+            node, op_type = View(self.body, proto), proto.op_type
+            if op_type == "Cast" and node.y.dtype == np.bool_:
+                tests[node.y.name] = inputs, 0
+            elif op_type in _MOVING and (op_type != "Cast" or self._keeps_ids(node)):
+                if held := set().union(*(sources.get(n, ()) for n in _moved_inputs(proto))):
+                    sources |= dict.fromkeys(proto.output, held)
+            elif op_type in ("Equal", "Greater"):
+                row = node.constant(int(op_type == "Greater" or proto.input[0] in sources))
+                if row is None or row.size != 1 or row.dtype.kind not in "iuf":
+                    continue
+                if row == 0 or (op_type == "Equal" and row > 0 and row % 1 == 0):
+                    tests[node.y.name] = inputs, int(row.item())
+        return sources.keys() - self.data.keys(), tests
+
+    @cached_property
+    def compared(self) -> dict[str, int]:
+        """The inputs that the model compares with just one row, as with its padding."""
+        return _unanimous((n, row) for inputs, row in self._comparisons[1].values() for n in inputs)
+
+    @cached_property
+    def paddings(self) -> dict[str, int]:
+        """For inputs of ids, their tables' padding row; or else 0, if they are compared with it."""
+        sites = [site for own in self.tables.values() for site in own if site.moved]
+        rows = _unanimous((n, s.padding) for s in sites if s.padding is not None for n in s.inputs)
+        return {n: 0 for site in sites for n in site.inputs if self.compared.get(n) == 0} | rows
 
     def _between(self, site: Site) -> set[str]:
         chain = self.chain(site.indices)[0]
@@ -239,6 +279,14 @@ class Sites:
             inner = self._behind(node.output, node.input)
             names.update(name for item in inner for name in item.output)
         return names
+
+
+def _unanimous(pairs: Iterable[tuple[str, int]]) -> dict[str, int]:
+    """The names that always come with the same number."""
+    numbers: dict[str, set[int]] = {}
+    for name, number in pairs:
+        numbers.setdefault(name, set()).add(number)
+    return {name: own.pop() for name, own in numbers.items() if len(own) == 1}
 
 
 def _moved_inputs(node: onnx.NodeProto) -> Sequence[str]:

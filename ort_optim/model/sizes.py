@@ -6,7 +6,8 @@ and it would keep the parts of a whole layer alive.
 
 from __future__ import annotations
 
-from collections.abc import Container, Hashable, Sequence
+import copy
+from collections.abc import Container, Hashable, Mapping, Sequence
 from functools import cache, reduce
 
 import numpy as np
@@ -14,8 +15,9 @@ import onnx
 
 from ort_optim.ir import edges, nodes
 from ort_optim.model.body import Body
-from ort_optim.model.shapes import Size
-from ort_optim.recorder import Tensor
+from ort_optim.model.lowering import opset_of
+from ort_optim.model.shapes import Shapes, Size
+from ort_optim.recorder import Recorder, Tensor
 
 _REPEATED = ("Constant", "Range", "Cast", "Add", "Sub", "Gather", "Reshape", "Unsqueeze", "Concat")
 
@@ -90,3 +92,66 @@ def measured_once(
 
     rewritten = recorder.aside(rewrite)[0]
     return edges.prune(rewritten, results)
+
+
+def on_their_own(
+    model: onnx.ModelProto,
+    outputs: Sequence[str],
+    data: Sequence[onnx.ValueInfoProto],
+    found_from: Mapping[str, Sequence[str]],
+) -> onnx.ModelProto | None:
+    """A copy in which `outputs` need fewer of the `data` inputs, if there is one.
+
+    Of the other tower's input, a tower may read just the size of the batch. One of its own inputs
+    then has an axis of the same name. `found_from` is as in `Training`.
+    """
+    graph, kept = model.graph, edges.prune(model.graph.node, outputs)
+    needed = edges.contents_behind(kept, outputs)
+    needed.update(name for rows in needed & found_from.keys() for name in found_from[rows])
+    spare = _inputs_read(kept, data) - needed
+    if not spare:
+        return None
+    body = Body(
+        Recorder(nodes.every_name(graph)),
+        Shapes(graph.input, graph.value_info, opset_of(model.opset_import)),
+    )
+    for node in graph.node:
+        body.learn(node)
+    labels = {
+        (value.name, axis): dim.dim_param or (value.name, axis)
+        for value in data
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim)
+    }
+    own = {label: place for place, label in labels.items() if place[0] in needed}
+
+    def measured(size: Size | None) -> Tensor | None:
+        if not isinstance(size, str):
+            return None if size is None else body.recorder.constant([size], np.int64)
+        found = {own.get(labels.get(body.shapes.origins[part], "")) for part in size.split("|")}
+        if len(found) > 1 or (place := found.pop()) is None:
+            return None
+        return body.tensor(place[0]).op("Shape", start=place[1], end=place[1] + 1)
+
+    tainted = set(spare)
+    for node in graph.node:
+        name, rank = node.output[0], body.shapes.rank(node.output[0])
+        if not tainted.isdisjoint(edges.reads(node)):
+            sizes = body.shapes.sizes(name) if body.shapes.dtype(name) == np.int64 else None
+            parts = list(map(measured, sizes or [None]))
+            if rank in (0, 1) and len(node.output) == 1 and None not in parts:
+                value = body.recorder.op("Concat", *parts, axis=0)
+                value = value if rank else value.op("Squeeze")
+                body.recorder.node("Identity", [value], [body.tensor(name)])
+                continue
+            tainted.update(node.output)
+        body.recorder.nodes.append(node)
+    if spare <= _inputs_read(edges.prune(body.recorder.nodes, outputs), data):
+        return None
+    result = copy.deepcopy(model)
+    nodes.replace_all(result.graph, body.recorder.nodes)
+    nodes.name_all(result.graph.node)
+    return result
+
+
+def _inputs_read(body: Sequence[onnx.NodeProto], data: Sequence[onnx.ValueInfoProto]) -> set[str]:
+    return {value.name for value in data} & {name for node in body for name in edges.reads(node)}

@@ -21,6 +21,8 @@ from ort_optim.graph.scaler import adapted
 from ort_optim.ir import edges
 from ort_optim.model.body import checks_of
 from ort_optim.model.randomness import step_key
+from ort_optim.model.sizes import on_their_own
+from ort_optim.model.storage import declaration
 from ort_optim.program.accumulation import Accumulator
 from ort_optim.program.graphs import (
     GraphBuilder,
@@ -129,10 +131,16 @@ class Program:
         return builder.finish(recorded.checks)
 
     def score(self) -> KeyedGraph:
-        """`evaluate`, with the first output of each loss N as `prediction/N`."""
+        """`evaluate`, with output I of each loss N as `prediction/N/I`, and likewise `items`."""
         builder, recorded, _ = self._recorded("evaluation", True, predicting=True)
         for number, outputs in enumerate(recorded.predictions):
-            builder.output(f"prediction/{number}", outputs[0])
+            criterion, kinds = self.objective.criteria[number], self.objective.forward.inputs
+            for index, x in enumerate(outputs):
+                builder.output(f"prediction/{number}/{index}", x)
+            for value in kinds if criterion.kind == "in_batch_softmax" else ():
+                if value.name in criterion.reads:
+                    ids = builder.recorder.tensor(value.name, declaration(value)[0])
+                    builder.output(f"prediction/{number}/items", ids.op("Reshape", [-1]))
         return builder.finish(recorded.checks)
 
     def outputs(self, training: bool) -> KeyedGraph:
@@ -203,6 +211,9 @@ def _described(weights: np.ndarray, g: Tensor | Rows) -> tuple[Param, dict[str, 
 
 def predict(forward: Forward, trained: Container[str], outputs: Mapping[str, str]) -> KeyedGraph:
     """The model's `outputs`, which are given by their keys. It needs no loss and no labels."""
+    found_from = forward.training.found_from
+    if alone := on_their_own(forward.model, list(outputs.values()), forward.inputs, found_from):
+        forward = replace(forward, model=alone)
     builder, graph = GraphBuilder(forward, trained), forward.model.graph
     builder.include_model()
     kinds = {value.name: value.type for value in graph.output}

@@ -1,10 +1,15 @@
 """The update rules, one file each."""
 
 from ort_optim.rules.adagrad import Adagrad
-from ort_optim.rules.adam import Adam, AdamW
+from ort_optim.rules.adam import Adam, AdamW, OrtAdamW
 from ort_optim.rules.base import Rate, Rule, Slot, State, Step
 from ort_optim.rules.ensemble import EnsembleRowwiseAdagrad
 from ort_optim.rules.partial_rowwise_adam import PartialRowwiseAdam
+from ort_optim.rules.row_history import (
+    CounterRowwiseAdagrad,
+    CowClipRowwiseAdagrad,
+    GlobalDecayRowwiseAdagrad,
+)
 from ort_optim.rules.rowwise_adagrad import RowwiseAdagrad
 from ort_optim.rules.sgd import SGD
 
@@ -14,8 +19,12 @@ RULES: dict[str, type[Rule]] = {
         Adagrad,
         RowwiseAdagrad,
         EnsembleRowwiseAdagrad,
+        CounterRowwiseAdagrad,
+        CowClipRowwiseAdagrad,
+        GlobalDecayRowwiseAdagrad,
         Adam,
         AdamW,
+        OrtAdamW,
         PartialRowwiseAdam,
         SGD,
     )
@@ -38,7 +47,11 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "CounterRowwiseAdagrad",
+    "CowClipRowwiseAdagrad",
     "EnsembleRowwiseAdagrad",
+    "GlobalDecayRowwiseAdagrad",
+    "OrtAdamW",
     "PartialRowwiseAdam",
     "Rate",
     "RowwiseAdagrad",

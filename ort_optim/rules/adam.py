@@ -48,12 +48,15 @@ class Moments(Rule):
         decay = step.decay(self.weight_decay)
         return w if decay is None else (1 - step.lr * decay) * w
 
+    def _root(self, v: Tensor, unbias: Tensor) -> Tensor:
+        return v.sqrt() / unbias + max(self.eps, SMALLEST_EPS)
+
     def _moved(self, w: Tensor, g: Tensor, state: State, step: Step) -> tuple[Tensor, State]:
         b1, b2, t = step.momentum, np.float32(self.betas[1]), step.t.cast("float32")
         m = b1 * state["exp_avg"] + (1 - b1) * g
         kept, share = b2 * state["exp_avg_sq"], float(1 - b2)
         v = kept + (share * step.row_squares(g, True) if self.rowwise else share * g * g)
-        root = v.sqrt() / (1 - b2**t).sqrt() + max(self.eps, SMALLEST_EPS)
+        root = self._root(v, (1 - b2**t).sqrt())
         return w - step.lr / (1 - b1**t) * (m / root), {"exp_avg": m, "exp_avg_sq": v}
 
 
@@ -105,3 +108,22 @@ class AdamW(Moments):
         if self.maximize:
             g = -g
         return self._moved(self._decayed(w, step), g, state, step)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OrtAdamW(AdamW):
+    """AdamW as ONNX Runtime's training package has it, to go on with a run of that package.
+
+    w -= lr * sqrt(1 - b2**t) / (1 - b1**t) * m / (sqrt(v) + eps)
+    w *= 1 - lr * weight_decay
+    """
+
+    eps: float = 1e-6
+    weight_decay: float = 0.0
+
+    def _root(self, v: Tensor, unbias: Tensor) -> Tensor:
+        return (v.sqrt() + max(self.eps, SMALLEST_EPS)) / unbias
+
+    def update(self, w: Tensor, g: Tensor, state: State, step: Step) -> tuple[Tensor, State]:
+        w, new = self._moved(w, -g if self.maximize else g, state, step)
+        return self._decayed(w, step), new

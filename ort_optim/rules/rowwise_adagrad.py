@@ -29,12 +29,13 @@ class RowwiseAdagrad(Rule):
     initial_accumulator_value: float = 0.0
 
     rowwise: ClassVar[bool] = True
+    _DECAY_MODES: ClassVar[tuple[str, ...]] = ("l2", "decoupled")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in ("eps", "weight_decay", "max_norm", "initial_accumulator_value"):
             self._check(name, arguments.number)
-        self._check("weight_decay_mode", arguments.choice, allowed=("l2", "decoupled"))
+        self._check("weight_decay_mode", arguments.choice, allowed=self._DECAY_MODES)
 
     def slots(self) -> tuple[Slot, ...]:
         return (Slot("sum", per_row=True, initial=self.initial_accumulator_value),)
@@ -47,7 +48,10 @@ class RowwiseAdagrad(Rule):
             w = (1 - step.lr * decay) * w
         s = state["sum"] + step.row_squares(g, True)
         w = w - step.lr / (s.sqrt() + max(self.eps, SMALLEST_EPS)) * g
-        if self.max_norm:
-            norm = step.row_squares(w, False).sqrt()
-            w = w * (self.max_norm / norm.op("Max", self.max_norm))
-        return w, {"sum": s}
+        return self._limited(w, step), {"sum": s}
+
+    def _limited(self, w: Tensor, step: Step) -> Tensor:
+        if not self.max_norm:
+            return w
+        norm = step.row_squares(w, False).sqrt()
+        return w * (self.max_norm / norm.op("Max", self.max_norm))

@@ -141,7 +141,7 @@ class Controls:
 
         A file of changes fits only a run that is at the checkpoint before it.
 
-        grow: a parameter may have more rows than were saved; those stay as they are.
+        grow: a table may have more rows than were saved, and an output layer as many more columns.
         partial: load the parameters that fit. Returns the others, each with the reason.
         weights_only: keep this optimizer's own state, rates and step count.
         other_base: take what was trained beside other frozen weights, as adapters are.

@@ -242,7 +242,7 @@ class Store:
     def resume(self, saved: Progress) -> None:
         self.changes.recounted = self.changes.time
         self.counter.settled, self.skipped_steps = saved.step_count, saved.skipped_steps
-        self.seed, self.rates.current = saved.seed, list(saved.rates)
+        self.seed, self.rates.current, self.streak = saved.seed, list(saved.rates), saved.streak
         if saved.loss_scale is not None:
             self.set_loss_scale(saved.loss_scale)
 
@@ -337,6 +337,7 @@ class Store:
             seed=self.seed,
             loss_scale=self.loss_scale if self.options.loss_scale else None,
             rates=self.rates.current,
+            streak=self.streak,
         )
         tensors = self.tensors
         return Contents(

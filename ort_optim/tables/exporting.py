@@ -1,28 +1,25 @@
-"""A model that takes raw ids on any ONNX runtime, and finds their rows by itself."""
+"""A model for any ONNX runtime that finds the rows of raw ids, or has quantized tables."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import onnx
 from onnx import helper
 
-from ort_optim.ir import nodes
-from ort_optim.model import storage
+from ort_optim.ir import edges, nodes
+from ort_optim.model.sites import Site, Sites
+from ort_optim.model.writing import Streamed, Values
 from ort_optim.recorder import Recorder, Tensor, element_type
+from ort_optim.tables import cuckoo, quantizing
 from ort_optim.tables.ids import INTEGERS, STRINGS
 from ort_optim.tables.placement import Placement
 
-METADATA_KEY, ML_DOMAIN = "ort_optim.export", "ai.onnx.ml"
-
-
-def sorted_keys(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Int64 ids in order, and the row of each. There is always one, if only without a row."""
-    rows = ids.argsort()
-    return (ids[rows], rows) if len(ids) else (np.zeros(1, INTEGERS), np.full(1, -1))
+METADATA_KEY, METADATA_VERSION, ML_DOMAIN = "ort_optim.export", 2, "ai.onnx.ml"
 
 
 def encoding(ids: np.ndarray) -> list[onnx.AttributeProto]:
@@ -35,128 +32,177 @@ def encoding(ids: np.ndarray) -> list[onnx.AttributeProto]:
     return [helper.make_attribute(*item) for item in values.items()]
 
 
-def with_raw_ids(
-    placement: Placement,
-) -> tuple[onnx.ModelProto, dict[str, np.ndarray], dict[str, dict[str, Any]]]:
-    """The evaluation model without its weights; the tensors that it adds; and what each table has.
+class ServedModel:
+    """The evaluation `model`, without its weights, as a server runs it. Its tables have `bits`.
 
-    That is the names of its `keys` and `rows`, or of the `nodes` that hold its strings.
+    A table with raw ids ends in a row of zeros, for the ids that it lacks.
+
+    Attributes:
+        keys: For each such table, the names of its `keys` and `rows`, or of the `nodes` that hold
+            its strings.
+        quantized: For each quantized one, its `bits`, the shape of a `row`, and its `parts`.
     """
-    sites, forward = placement.sites, placement.sites.forward
-    model, recorder = copy.deepcopy(forward.model), Recorder(nodes.every_name(forward.model.graph))
-    graph, tensors, described = model.graph, dict[str, np.ndarray](), dict[str, dict[str, Any]]()
-    model.metadata_props.extend(forward.skeleton.metadata_props)
-    for name in forward.constants:
-        recorder.claim(name)
-    kinds = {name: keys.known.dtype for name, keys in placement.keys.items()}
-    given = _retype(graph, recorder, placement, kinds)
 
-    for name, keys in placement.keys.items():
-        described[name] = {"nodes": []}
-        if kinds[name] == INTEGERS:
-            described[name] = {part: recorder.claim(f"{name}.{part}") for part in ("keys", "rows")}
-            tensors.update(zip(described[name].values(), sorted_keys(keys.known.ids), strict=True))
-
-    body, recorder.nodes = [*recorder.nodes, *graph.node], []
-    outputs = {o: s for name in placement.keys for s in sites.tables[name] for o in s.outputs}
-    renamed = {name: new for name, (_, new) in given.items()}
-    found: dict[object, Tensor] = {}
-    for node in body:
-        if node.output[0] not in renamed.values() and node.op_type != "Shape":
-            node.input[:] = [renamed.get(name, name) for name in node.input]
-        if (site := outputs.get(node.output[0])) is None:
-            recorder.nodes.append(node)
-            continue
-        if site not in found:
-            sources = {
-                n: given[n][0]
-                if n in given
-                else recorder.tensor(n, sites.body.tensor(n).dtype).cast(INTEGERS)
-                for n in (site.inputs if site.moved else ())
-            }
-            ids, own = sites.record(site, recorder, sources), described[site.table]
-            if "nodes" in own:
-                own["nodes"].append(label := recorder.claim(f"{site.table}.keys"))
-                found[site] = ids.op("LabelEncoder", dtype=INTEGERS, domain=ML_DOMAIN, name=label)
-                recorder.nodes[-1].attribute.extend(encoding(placement.keys[site.table].known.ids))
-            else:
-                found[site] = _search(ids, *(recorder.tensor(n, INTEGERS) for n in own.values()))
-        _read_rows(node, found[site], forward.weights[site.table])
-    nodes.name_all(recorder.nodes)
-    nodes.replace_all(graph, recorder.nodes)
-
-    # An initializer that is also an input can be replaced in each run.
-    del graph.input[len(forward.inputs) :]
-    for name, array in ({name: forward.weights[name] for name in kinds} | tensors).items():
-        graph.input.append(storage.declare(name, array))
-        graph.input[-1].type.tensor_type.shape.dim[0].dim_param = f"{name}.length"
-    if STRINGS in kinds.values() and all(item.domain != ML_DOMAIN for item in model.opset_import):
-        model.opset_import.append(helper.make_opsetid(ML_DOMAIN, 2))
-    return model, tensors, described
-
-
-def _retype(
-    graph: onnx.GraphProto, recorder: Recorder, placement: Placement, kinds: Mapping[str, np.dtype]
-) -> dict[str, tuple[Tensor, str]]:
-    """Declare raw inputs as what they hold. Returns those that change, with stand-ins of zeros."""
-    changed = {}
-    for value in (value for value in graph.input if value.name in placement.raw):
-        held = {
-            kind
-            for name, kind in kinds.items()
-            if any(value.name in site.inputs for site in placement.sites.tables[name])
-        }
-        kind, old = (
-            STRINGS if STRINGS in held else INTEGERS,
-            placement.sites.body.tensor(value.name).dtype,
+    def __init__(self, sites: Sites, placement: Placement | None, bits: int | None) -> None:
+        self._sites, forward = sites, sites.forward
+        self._maps, self._raw = (placement.keys, placement.raw) if placement else ({}, {})
+        self.model = copy.deepcopy(forward.model)
+        self.model.metadata_props.extend(forward.skeleton.metadata_props)
+        self._recorder = recorder = Recorder(
+            [*nodes.every_name(forward.model.graph), *forward.constants]
         )
-        if kind != old:
-            value.type.tensor_type.elem_type = element_type(kind)
-            ids = recorder.tensor(value.name, kind)
-            zeros = recorder.op("Expand", np.zeros((), old), ids.op("Shape"))
-            changed[value.name] = ids, zeros.name
-    return changed
+        self.keys: dict[str, dict[str, Any]] = {
+            name: {"nodes": []}
+            if keys.known.dtype == STRINGS
+            else {part: recorder.claim(f"{name}.{part}") for part in ("keys", "rows")}
+            for name, keys in self._maps.items()
+        }
+        self.quantized: dict[str, dict[str, Any]] = {
+            name: {
+                "bits": bits,
+                "row": table.shape[1:],
+                "parts": [recorder.claim(f"{name}.{part}") for part in quantizing.PARTS],
+            }
+            for name, table in forward.weights.items()
+            if bits and name in sites.tables and name not in sites.whole | sites.unknown
+            if quantizing.is_smaller(table, bits)
+        }
+        if bits and not self.quantized:
+            raise ValueError(
+                f"tables='int{bits}' needs a table that it makes smaller, and of which the model "
+                "reads only some rows; there is none"
+            )
+        self._rewrite(self.model.graph)
+        domains = {node.domain for node in self.model.graph.node}
+        if ML_DOMAIN in domains - {item.domain for item in self.model.opset_import}:
+            self.model.opset_import.append(helper.make_opsetid(ML_DOMAIN, 2))
+
+    def tensors(self, weights: Mapping[str, Streamed]) -> dict[str, Values]:
+        """The model's initializers, from its `weights`. Those that a server may feed are inputs."""
+        tensors: dict[str, Values] = dict(weights)
+        free: dict[str, int] = {}  # For each input, its axis of any length.
+        for name in dict.fromkeys([*self.keys, *self.quantized]):
+            table = _with_zeros(weights[name]) if name in self.keys else weights[name]
+            parts = {name: table}
+            if own := self.quantized.get(name):
+                parts = dict(zip(own["parts"], _quantized(name, table, own["bits"]), strict=True))
+            del tensors[name]
+            tensors |= parts
+            if name in self.keys:
+                free |= dict.fromkeys(parts, 0)
+            if "rows" in (own := self.keys.get(name, {})):
+                slots = cuckoo.built(self._maps[name].known.ids)
+                tensors.update(zip(own.values(), slots, strict=True))
+                free |= dict.fromkeys(own.values(), 1)
+        inputs = self.model.graph.input
+        own_inputs = {value.name for value in self._sites.forward.skeleton.graph.input}
+        for value in [v for v in inputs if v.name not in own_inputs or v.name in weights]:
+            inputs.remove(value)
+        for name, axis in free.items():  # Such an initializer can be replaced in each run.
+            sizes: list[Any] = list(tensors[name].shape)
+            sizes[axis] = f"{name}.length"
+            inputs.append(
+                helper.make_tensor_value_info(name, element_type(tensors[name].dtype), sizes)
+            )
+        return tensors
+
+    def _rewrite(self, graph: onnx.GraphProto) -> None:
+        recorder, sites, weights = self._recorder, self._sites, self._sites.forward.weights
+        given = {
+            value.name: self._retyped(value) for value in graph.input if value.name in self._raw
+        }
+        renamed = {name: seen.name for name, (_, seen) in given.items()}
+        lookups = {
+            o: s for n in (*self.keys, *self.quantized) for s in sites.tables[n] for o in s.outputs
+        }
+        found: dict[Site, Tensor] = {}
+        for node in graph.node:
+            if node.op_type != "Shape":
+                node.input[:] = [renamed.get(name, name) for name in node.input]
+            if (site := lookups.get(node.output[0])) is not None:
+                if site not in found:
+                    found[site] = recorder.tensor(node.input[1], INTEGERS)
+                    if site.table in self.keys:
+                        found[site] = self._rows(site, {n: ids for n, (ids, _) in given.items()})
+                result = self._look_up(node, found[site])
+            elif node.op_type == "Shape" and node.input[0] in self.quantized:
+                axes = nodes.attributes(node)
+                sizes = weights[node.input[0]].shape[axes["start"] : axes.get("end")]
+                result = recorder.constant(sizes, INTEGERS)
+            else:
+                recorder.nodes.append(node)
+                continue
+            recorder.node("Identity", [result], [recorder.tensor(node.output[0], result.dtype)])
+        nodes.name_all(recorder.nodes)
+        nodes.replace_all(graph, edges.prune(recorder.nodes, [v.name for v in graph.output]))
+
+    def _retyped(self, value: onnx.ValueInfoProto) -> tuple[Tensor, Tensor]:
+        """Declare a raw input as what it holds. Returns that, and what the model sees instead."""
+        tables = (n for n in self.keys for own in self._sites.tables[n] if value.name in own.inputs)
+        kind = STRINGS if any("nodes" in self.keys[name] for name in tables) else INTEGERS
+        value.type.tensor_type.elem_type = element_type(kind)
+        ids, (dtype, _, row, padding) = (
+            self._recorder.tensor(value.name, kind),
+            self._raw[value.name],
+        )
+        if row is None:
+            zeros = self._recorder.op("Expand", np.zeros((), dtype), ids.op("Shape"))
+            return ids, ids if kind == dtype else zeros
+        if kind == STRINGS:
+            is_row = self._places(ids, np.array([padding if isinstance(padding, str) else ""])) >= 0
+        else:
+            is_row = ids.equals(np.int64(padding))
+        return ids, ((~is_row).cast(INTEGERS) + row).cast(dtype)
+
+    def _places(self, ids: Tensor, texts: np.ndarray, name: str = "") -> Tensor:
+        places = ids.op("LabelEncoder", dtype=INTEGERS, domain=ML_DOMAIN, name=name)
+        self._recorder.nodes[-1].attribute.extend(encoding(texts))
+        return places
+
+    def _rows(self, site: Site, raw: Mapping[str, Tensor]) -> Tensor:
+        recorder, body, own = self._recorder, self._sites.body, self.keys[site.table]
+        sources = {
+            name: raw[name]
+            if name in raw
+            else recorder.tensor(name, body.tensor(name).dtype).cast(INTEGERS)
+            for name in (site.inputs if site.moved else ())
+        }
+        ids = self._sites.record(site, recorder, sources)
+        if "nodes" in own:
+            own["nodes"].append(label := recorder.claim(f"{site.table}.keys"))
+            return self._places(ids, self._maps[site.table].known.ids, label)
+        slots = recorder.tensor(own["keys"], INTEGERS), recorder.tensor(own["rows"], np.int32)
+        if body.shapes.rank(site.indices) == 1:
+            return cuckoo.search(ids, *slots)
+        rows = cuckoo.search(ids.op("Reshape", [-1]), *slots)
+        return rows.op("Reshape", ids.op("Shape"), allowzero=1)
+
+    def _look_up(self, node: onnx.NodeProto, rows: Tensor) -> Tensor:
+        name, recorder = node.input[0], self._recorder
+        table = self._sites.forward.weights[name]
+        rows = rows.op("Squeeze", [-1]) if node.op_type == "GatherND" else rows
+        if (own := self.quantized.get(name)) is None:
+            return recorder.tensor(name, table.dtype).op("Gather", rows, name=node.name)
+        types = (dtype for _, dtype in quantizing.parts_of(table.shape, own["bits"]))
+        parts = list(map(recorder.tensor, own["parts"], types))
+        return quantizing.look_up(parts, rows, table, own["bits"], node.name)
 
 
-def _search(ids: Tensor, keys: Tensor, rows: Tensor) -> Tensor:
-    """Each id's row, or -1, by a binary search in `keys`, which may have any length."""
-    recorder, flat = ids.recorder, ids.op("Reshape", [-1])
-    size = keys.op("Shape")
-    turn, going, length, low = (
-        recorder.fresh("search", t) for t in (INTEGERS, bool, INTEGERS, INTEGERS)
-    )
-
-    def halve() -> list[Tensor]:
-        half = length // 2
-        middle, rest = low + half, length - half
-        return [
-            (rest > 1).op("Squeeze"),
-            rest,
-            (keys.op("Gather", middle) <= flat).where(middle, low),
-        ]
-
-    loop, _ = recorder.subgraph("search", halve, [turn, going, length, low])
-    shapes = [(), (), (1,), (None,)]
-    for values, own in ((loop.input, shapes), (loop.output, shapes[1:])):
-        for value, shape in zip(values, own, strict=True):
-            kind = helper.make_tensor_type_proto(value.type.tensor_type.elem_type, shape)
-            value.type.CopyFrom(kind)
-    results = [recorder.fresh("searched", INTEGERS) for _ in range(2)]
-    recorder.node("Loop", [None, np.True_, size, flat * 0], results, body=loop)
-    hit = keys.op("Gather", results[1]).equals(flat)
-    return hit.where(rows.op("Gather", results[1]), -1).op("Reshape", ids.op("Shape"), allowzero=1)
+def _with_zeros(table: Streamed) -> Streamed:
+    pieces = chain(table.pieces, [np.zeros(table.shape[1:], table.dtype)])
+    return Streamed((table.shape[0] + 1, *table.shape[1:]), table.dtype, pieces)
 
 
-def _read_rows(lookup: onnx.NodeProto, rows: Tensor, table: np.ndarray) -> None:
-    """Record `lookup` at `rows`, with zeros where there is none."""
-    recorder, output = rows.recorder, lookup.output[0]
-    if lookup.op_type == "GatherND":
-        rows = rows.op("Squeeze", [-1])
-    values = recorder.tensor(lookup.input[0], table.dtype).op("Gather", rows, name=lookup.name)
-    known = rows >= 0
-    if table.ndim > 1:
-        known = known.op("Unsqueeze", list(range(1 - table.ndim, 0)))
-    # `Where` has no kernels for 16-bit floats on the CPU.
-    wide = values.cast(np.float32) if table.dtype.itemsize == 2 else values
-    chosen = known.where(wide, 0).cast(table.dtype)
-    recorder.node("Identity", [chosen], [recorder.tensor(output, table.dtype)])
+def _quantized(name: str, table: Streamed, bits: int) -> list[Streamed]:
+    """The codes pass through memory in pieces. The rest is known once those have been taken."""
+    rest: tuple[list[np.ndarray], ...] = [], []
+
+    def codes() -> Iterator[np.ndarray]:
+        for piece in table.pieces:
+            own, *others = quantizing.quantized(name, piece.reshape(-1, *table.shape[1:]), bits)
+            for kept, other in zip(rest, others, strict=True):
+                kept.append(other)
+            yield own
+
+    parts = zip(quantizing.parts_of(table.shape, bits), (codes(), *rest), strict=True)
+    return [Streamed(shape, dtype, pieces) for (shape, dtype), pieces in parts]

@@ -184,6 +184,18 @@ def hashes(ids: Any) -> np.ndarray:
     return np.add.reduceat(_mixed(_mixed(words) + places.astype(np.uint64)), lasts + 1 - counts)
 
 
+def is_padding(ids: Any, padding: int | str) -> np.ndarray:
+    """Among strings, the empty one stands for a padding that is a number."""
+    if ids.dtype == STRINGS:
+        return np.asarray(ids) == (padding if isinstance(padding, str) else "")
+    return np.zeros(ids.shape, bool) if isinstance(padding, str) else ids == padding
+
+
+def signed(ids: np.ndarray) -> np.ndarray:
+    """A uint64 hash is the int64 id that has its bits."""
+    return ids.view(INTEGERS) if ids.dtype == np.uint64 else ids
+
+
 def _mixed(x: np.ndarray) -> np.ndarray:
     return (x ^ x >> np.uint64(31)) * np.uint64(0xD6E8FEB86659FD93)
 

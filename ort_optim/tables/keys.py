@@ -74,11 +74,18 @@ class KeyMap:
     def require_kind(self, ids: np.ndarray) -> None:
         """A table takes either kind until it has some ids."""
         known = self.known
-        if ids.dtype != known.dtype and len(ids) and (known.count or self.intake.state()[1]):
+        if ids.dtype == known.dtype or (self.ignored is not None and self._ignores(ids).all()):
+            return
+        if len(ids) and (known.count or self.intake.state()[1]):
             raise TypeError(
                 f"{self.name!r} has {raw.kind_of(known.dtype)} ids, "
                 f"and got the {raw.kind_of(ids.dtype)} {ids[:1].tolist()[0]!r}"
             )
+
+    def _ignores(self, ids: np.ndarray) -> np.ndarray:
+        return (
+            np.zeros(len(ids), bool) if self.ignored is None else raw.is_padding(ids, self.ignored)
+        )
 
     def admit(self, ids: np.ndarray, store: Store, journal: Journal) -> np.ndarray:
         """Give rows to a training batch's ids. Returns each one's row, or -1."""
@@ -86,15 +93,12 @@ class KeyMap:
         missing = np.flatnonzero(rows < 0)
         if self.capacity is not None:
             if len(ids) > self.capacity:
-                found = distinct(ids)[0]
-                self.intake.require_room(
-                    len(found) - (self.ignored is not None and self.ignored in found)
-                )
+                self.intake.require_room(int((~self._ignores(distinct(ids)[0])).sum()))
             if not store.pending().terms:
                 recency.start_step(journal)
             recency.use(rows[rows >= 0] if len(missing) else rows, journal)
-        if self.ignored is not None and ids.dtype != raw.STRINGS:
-            missing = missing[ids[missing] != self.ignored]
+        if self.ignored is not None and len(missing):
+            missing = missing[~self._ignores(ids[missing])]
         if len(missing):
             new, which = distinct(ids[missing])
             rows[missing] = self._take_in(new, np.bincount(which), store, journal)[which]
@@ -222,7 +226,8 @@ def _named_rows(name: str, keys: Keys, rows: int) -> np.ndarray:
             f"{what} must be a list in the order of its rows, got a {type(given).__name__}"
         )
     if (ids := raw.strings(what, given)) is None:
-        ids = converted(what, given, raw.INTEGERS).copy()
+        is_unsigned = len(given) and np.asarray(given).dtype == np.uint64
+        ids = raw.signed(converted(what, given, np.dtype("u8" if is_unsigned else "i8"))).copy()
     if ids.ndim != 1:
         raise ValueError(f"{what} must be a list, with one for each row, got shape {ids.shape}")
     if len(ids) > min(rows, keys.capacity or rows):

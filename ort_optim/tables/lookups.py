@@ -13,7 +13,7 @@ from ort_optim.program.graphs import GraphBuilder, KeyedGraph, data_key
 from ort_optim.runtime.gradients import INT64, Array
 from ort_optim.runtime.runner import Runner
 from ort_optim.runtime.sessions import Sessions
-from ort_optim.tables.ids import STRINGS, concatenated
+from ort_optim.tables.ids import STRINGS, concatenated, hashes, is_padding
 
 
 class Read(NamedTuple):
@@ -26,31 +26,50 @@ class Read(NamedTuple):
     places: np.ndarray | None = None
 
 
+class StandIn(NamedTuple):
+    """What the model sees of an input of raw ids, for which it has the type `dtype`.
+
+    Mostly that is just the shape. If it is `read`, the values are equal where the ids are. The
+    model compares them with `row`, which stands where the ids have `padding`.
+    """
+
+    dtype: np.dtype
+    read: bool = False
+    row: int | None = None
+    padding: int | str = 0
+
+    def of(self, ids: Array) -> Array:
+        if self.row is None and ids.dtype == self.dtype:
+            return ids
+        if self.row is None and not self.read:
+            return np.zeros(ids.shape, self.dtype)
+        own, row = flat(ids), self.row or 0
+        bits = np.finfo(self.dtype).nmant if self.dtype.kind == "f" else self.dtype.itemsize * 8 - 2
+        codes = (hashes(own) >> np.uint64(64 - bits)).astype(INT64) if self.read else 0
+        is_row = np.zeros(len(own), bool) if self.row is None else is_padding(own, self.padding)
+        return np.where(is_row, row, codes + row + 1).astype(self.dtype).reshape(ids.shape)
+
+
 class Lookups:
     """Finds which ids a batch looks up, before its step.
 
-    `places` has the place of each data input, and `types` the model's type for each one that may
-    come as int64 or strings. `graph` is as `ids_graph`, and `tensor` gives a weight by its name.
+    `places` has the place of each data input, and `stand_ins` has those that may come as
+    int64 or strings. `graph` is as `ids_graph`, and `tensor` gives a weight by its name.
     """
 
     def __init__(
         self,
         places: Mapping[str, int],
-        types: Mapping[str, np.dtype],
+        stand_ins: Mapping[str, StandIn],
         graph: Callable[[Sequence[Site]], KeyedGraph],
         sessions: Sessions,
         tensor: Callable[[str], Buffer],
     ) -> None:
-        self.places, self.types = places, types
+        self.places, self.stand_ins = places, stand_ins
         self._graph, self._sessions, self._tensor = graph, sessions, tensor
 
     def for_the_model(self, feeds: Mapping[str, Array]) -> dict[str, Array]:
-        """Only the shape of a raw input matters to the model, which has its own type for it."""
-        return dict(feeds) | {
-            name: np.zeros(feeds[name].shape, dtype)
-            for name, dtype in self.types.items()
-            if name in feeds and feeds[name].dtype != dtype
-        }
+        return {n: self.stand_ins[n].of(x) if n in self.stand_ins else x for n, x in feeds.items()}
 
     def read(self, sites: Sequence[Site], feeds: Mapping[str, Array]) -> dict[Site, Read]:
         found = {site: Read(flat(feeds[site.inputs[0]])) for site in sites if site.is_input}

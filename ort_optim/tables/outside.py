@@ -59,9 +59,8 @@ class ExternalTables:
 
     @cached_property
     def lookups(self) -> Lookups:
-        sites, raw = self.sites, self.placement.raw if self.placement else ()
-        types, graph = {n: sites.body.tensor(n).dtype for n in raw}, partial(ids_graph, sites)
-        return Lookups(sites.data, types, graph, self._sessions, self._store.tensor)
+        raw, graph = self.placement.raw if self.placement else {}, partial(ids_graph, self.sites)
+        return Lookups(self.sites.data, raw, graph, self._sessions, self._store.tensor)
 
     def rows(
         self, feeds: Mapping[str, Array], reads: Collection[str], journal: Journal | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -20,6 +20,7 @@ from ort_optim.model.sites import Sites
 from ort_optim.names import listed, matches, select
 from ort_optim.runtime.tensors import Home
 from ort_optim.tables.keys import KeyMap, Keys
+from ort_optim.tables.lookups import StandIn
 
 PADDING = -2  # Where a compact table has its padding row. The row after that is zeros.
 
@@ -52,12 +53,19 @@ class Placement:
         forward: The model without them.
         padding: The row of each that gets no gradient, if any.
         raw: The inputs that take any ids, whatever type the model gives them.
+        padding_ids: For inputs of raw ids, the id that `Keys` has given to their padding row.
         filed: The tables that lie in files.
     """
 
     def __init__(
-        self, forward: Forward, table_options: TableOptions, on_host: bool, sharded: bool
+        self,
+        forward: Forward,
+        table_options: TableOptions,
+        on_host: bool,
+        sharded: bool,
+        read: Container[str] = (),
     ) -> None:
+        """`read` are the inputs that a loss reads."""
         self.sites = sites = Sites(forward)
         self._elsewhere = "sharded" if sharded else "on the host"
         self.folder = (
@@ -81,10 +89,17 @@ class Placement:
             name: next((s.padding for s in sites.tables[name] if s.padding is not None), None)
             for name in self.outside
         }
-        self.keys = {n: self._key_map(n, keyed[n]) for n in self.outside if n in keyed}
         named = [site for name in keyed for site in sites.tables[name]]
         unchecked = checks_of_ids(forward, named)
-        self.raw = sites.only_naming(named, {check.flag for check in unchecked}) if named else set()
+        raw = sites.only_naming(named, {check.flag for check in unchecked}) if named else set()
+        self.keys = {n: self._key_map(n, keyed[n], raw) for n in self.outside if n in keyed}
+        self.padding_ids = self._ids_at(sites.paddings) if named else {}
+        compared = {name: sites.compared[name] for name in raw if name in sites.compared}
+        ids = compared | self._ids_at(compared)
+        self.raw = {
+            n: StandIn(sites.body.tensor(n).dtype, n in read, compared.get(n), ids.get(n, 0))
+            for n in raw
+        }
         called = {
             name: PADDING if row is not None and name in self.compact else row
             for name, row in self.padding.items()
@@ -114,7 +129,17 @@ class Placement:
         found = [(n, own) for p, own in keys.items() for n in matches(p, self.sites.tables)]
         return dict(reversed(found))
 
-    def _key_map(self, name: str, keys: Keys) -> KeyMap:
+    def _ids_at(self, rows: Mapping[str, int]) -> dict[str, int | str]:
+        """For each input, the id that its table has been given for that row, if any."""
+        return {
+            name: keys.known.ids[rows[name] :][:1].tolist()[0]
+            for table, keys in self.keys.items()
+            for site in self.sites.tables[table]
+            for name in site.inputs
+            if rows.get(name, keys.known.count) < keys.known.count
+        }
+
+    def _key_map(self, name: str, keys: Keys, raw: set[str]) -> KeyMap:
         sites, forward = self.sites, self.sites.forward
         for cast in filter(None, map(sites.narrowing, sites.tables[name])):
             raise ValueError(
@@ -127,7 +152,8 @@ class Placement:
         elif row is not None:
             keymap.padding = row
             bagged = any(bag.table == name for bag in forward.training.bags.values())
-            if bagged and keymap.known.ids[row] != row:
+            is_raw = all(raw.issuperset(site.inputs) for site in sites.tables[name])
+            if bagged and not is_raw and keymap.known.ids[row] != row:
                 raise ValueError(
                     f"the bags of {name!r} leave out the id {row}, so ids[{row}] must be {row}"
                 )

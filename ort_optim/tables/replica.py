@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,23 +18,67 @@ from ort_optim.checkpoint.contents import Section, buffer_key, fingerprint, stat
 from ort_optim.checkpoint.matching import check_base, check_lora_scale
 from ort_optim.checkpoint.saved import Saved, opened
 from ort_optim.devices import ort
-from ort_optim.devices.buffers import Buffer, HostBuffer
+from ort_optim.devices.buffers import HostBuffer
 from ort_optim.interrupts import uninterrupted
 from ort_optim.model import notes, storage
 from ort_optim.names import listed
+from ort_optim.tables import cuckoo
 from ort_optim.tables import ids as raw
-from ort_optim.tables.exporting import METADATA_KEY, encoding, sorted_keys
+from ort_optim.tables.exporting import METADATA_KEY, METADATA_VERSION, encoding
 from ort_optim.tables.keys import saved_ids
+from ort_optim.tables.quantizing import quantized
 
 _LARGEST_CONSTANT = 1024  # Shapes and axes stay in the graph, where ORT can fold them.
 
 
 @dataclass(frozen=True)
 class _Ids:
-    """A table's ids by row, and if they are integers, its sorted keys and their rows."""
+    """A table's ids by row, and if they are integers, the model's `keys` and `rows`."""
 
     by_row: np.ndarray
     search: tuple[np.ndarray, ...] = ()
+
+
+@dataclass(frozen=True)
+class _Weight:
+    """A tensor as the model's inputs have it: as itself, or as its quantized `parts`.
+
+    `shape` is the trainer's. Each part may have room for more rows. The model takes one of those,
+    of zeros, if it is `padded`.
+    """
+
+    shape: tuple[int, ...]
+    parts: Mapping[str, np.ndarray]
+    padded: bool
+    bits: int | None
+
+    def arrays(self, more: int = 0) -> dict[str, np.ndarray]:
+        return {name: x[: self.shape[0] + more] if x.ndim else x for name, x in self.parts.items()}
+
+    def copy(self) -> _Weight:
+        return replace(self, parts={name: x.copy() for name, x in self.parts.items()})
+
+    def with_room(self, rows: int) -> _Weight:
+        if all(rows < len(x) for x in self.parts.values()):
+            return self
+        length = max(rows + 1, self.shape[0] * 3 // 2)
+        parts = {name: HostBuffer(x).enlarged(length).exposed for name, x in self.parts.items()}
+        return replace(self, parts=parts)
+
+    def taking(self, name: str, saved: Saved, key: str) -> _Weight:
+        """Write what the checkpoint has under `key`, for which there is room."""
+        new = replace(self, shape=saved.tensors[key].shape)
+        for part in self.parts.values() if self.padded else ():
+            part[new.shape[0]] = 0
+        if self.bits is None:
+            saved.read_into(key, HostBuffer(new.arrays()[name]))
+            return new
+        for rows, values in saved.pieces(key):
+            for part, own in zip(
+                self.parts.values(), quantized(name, values, self.bits), strict=True
+            ):
+                part[rows] = own
+        return new
 
 
 class Replica:
@@ -48,7 +92,7 @@ class Replica:
         graph, self._options = self._model.graph, options
         entries = {entry.key: entry.value for entry in self._model.metadata_props}
         self._facts = facts = bounded_json.parse(entries.get(METADATA_KEY, '{"version": 1}'))
-        if facts["version"] != 1:
+        if facts["version"] not in range(1, METADATA_VERSION + 1):
             raise ValueError(f"{str(model)!r} is of a newer release; upgrade ort-optim")
         if merged := facts.get("merged"):
             raise ValueError(
@@ -56,24 +100,40 @@ class Replica:
                 "so it cannot follow their checkpoints; export it again after each change"
             )
         self._checkpoints: Sequence[str] = facts.get("checkpoints", ())
-        self._weights: dict[str, Buffer] = {}
-        declared = {value.name for value in graph.input}
-        for name, array in arrays.items():
-            if name in declared or array.dtype in storage.FLOATS or array.size > _LARGEST_CONSTANT:
-                self._weights[name] = HostBuffer(array)
-                graph.input.extend([] if name in declared else [storage.declare(name, array)])
-            else:
-                graph.initializer.append(storage.to_proto(name, array))
-        self._keys = {n: own for n, own in facts.get("keys", {}).items() if n in arrays}
-        self._ids = {name: self._exported_ids(own) for name, own in self._keys.items()}
+        narrow = {
+            n: own for n, own in facts.get("quantized", {}).items() if own["parts"][0] in arrays
+        }
+        declared, coded = (
+            {v.name for v in graph.input},
+            {own["parts"][0] for own in narrow.values()},
+        )
+        for name, array in list(arrays.items()):
+            is_weight = array.dtype in storage.FLOATS or array.size > _LARGEST_CONSTANT
+            if name not in declared and (is_weight or name in coded):
+                graph.input.append(storage.declare(name, array))
+            elif name not in declared:
+                graph.initializer.append(storage.to_proto(name, arrays.pop(name)))
+        self._keys = {n: own for n, own in facts.get("keys", {}).items() if n in arrays | narrow}
+        self._ids = {name: self._exported_ids(own, arrays) for name, own in self._keys.items()}
+        self._weights: dict[str, _Weight] = {}
+        parts = {n: {part: arrays.pop(part) for part in own["parts"]} for n, own in narrow.items()}
+        for name, held in (parts | {name: {name: array} for name, array in arrays.items()}).items():
+            shape, own = next(iter(held.values())).shape, narrow.get(name, {})
+            if (padded := name in self._keys and facts["version"] > 1) or own:
+                shape = (shape[0] - padded, *own.get("row", shape[1:]))
+            self._weights[name] = _Weight(shape, held, padded, own.get("bits"))
         # The weights that are not the original model's, and that model's values where known.
         self._set: set[str] = set(facts.get("set", ())) & self._weights.keys()
-        self._originals: dict[str, tuple[np.ndarray, _Ids | None]] = {}
+        self._originals: dict[str, tuple[_Weight, _Ids | None]] = {}
         self._turns, self._damage = _Turns(), ""
         self._session, self._feeds = self._open(self._ids), self._as_feeds()
 
     def run(self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any]) -> list[Any]:
         """As `InferenceSession.run`. Any threads may call it, and each call sees one checkpoint."""
+        if self._keys:
+            input_feed = {
+                n: raw.signed(x) if type(x) is np.ndarray else x for n, x in input_feed.items()
+            }
         with self._turns.shared():
             if self._damage:
                 raise RuntimeError(f"{self._damage}; apply a whole checkpoint")
@@ -96,21 +156,22 @@ class Replica:
             try:
                 sources = self._sources(saved)
                 ids, reverted = self._next_ids(saved, sources), self._reverted(sources)
+                for name, key in sources.items():  # A row that cannot be quantized is refused.
+                    for _, values in saved.pieces(key) if self._weights[name].bits else ():
+                        quantized(name, values, self._weights[name].bits or 8)
             except (KeyError, TypeError, ValueError) as error:
                 raise saved.refusal(f"does not fit: {error}") from None
             ids |= {name: own for name, (_, own) in reverted.items() if own}
             renamed = any(not own.search and own is not self._ids[n] for n, own in ids.items())
             session = self._open(ids) if renamed else self._session
             weights = self._allocated(saved, sources)
-            weights |= {name: HostBuffer(array.copy()) for name, (array, _) in reverted.items()}
+            weights |= {name: weight.copy() for name, (weight, _) in reverted.items()}
 
             def write() -> None:
                 self._checkpoints, self._damage = (), f"applying {str(path)!r} did not finish"
                 self._set.update(sources)
                 for name, key in sources.items():
-                    if (shape := saved.tensors[key].shape) != weights[name].shape:
-                        weights[name] = weights[name].resized(shape[0])
-                    saved.read_into(key, weights[name])
+                    weights[name] = weights[name].taking(name, saved, key)
                 self._session, self._ids, self._weights = session, ids, weights
                 self._feeds = self._as_feeds()
                 self._checkpoints, self._damage, self._set = [saved.checksum], "", set(sources)
@@ -118,7 +179,7 @@ class Replica:
             with self._turns.alone():
                 uninterrupted(write)
 
-    def _reverted(self, sources: Mapping[str, str]) -> dict[str, tuple[np.ndarray, _Ids | None]]:
+    def _reverted(self, sources: Mapping[str, str]) -> dict[str, tuple[_Weight, _Ids | None]]:
         """A checkpoint leaves out the frozen weights that are the original model's."""
         names = sorted(self._set - sources.keys())
         if unknown := [name for name in names if name not in self._originals]:
@@ -128,14 +189,14 @@ class Replica:
             )
         return {name: self._originals[name] for name in names}
 
-    def _allocated(self, saved: Saved, sources: Mapping[str, str]) -> dict[str, Buffer]:
+    def _allocated(self, saved: Saved, sources: Mapping[str, str]) -> dict[str, _Weight]:
         """The weights, with room for the checkpoint's rows. Requests see none of this."""
         weights = dict(self._weights)
         for name, key in sources.items():
             if key == buffer_key(name) and name not in self._set and name not in self._originals:
-                self._originals[name] = weights[name].exposed.copy(), self._ids.get(name)
+                self._originals[name] = weights[name].copy(), self._ids.get(name)
             if (shape := saved.tensors[key].shape) > weights[name].shape:
-                weights[name] = weights[name].resized(shape[0])
+                weights[name] = weights[name].with_room(shape[0])
         return weights
 
     def _sources(self, saved: Saved) -> dict[str, str]:
@@ -159,7 +220,13 @@ class Replica:
         known = {*self._weights, *self._facts.get("left_out", ())}
         if missing := [name for name in trained if name not in known]:
             raise ValueError(f"the model lacks {listed(missing, 6)}")
-        base = {n: fingerprint(self._weights[n].exposed) for n in self._weights.keys() & frozen}
+        base = {
+            name: self._facts.get("base", {}).get(name)
+            if own.bits
+            else fingerprint(own.arrays()[name])
+            for name, own in self._weights.items()
+            if name in frozen and name not in self._set
+        }
         check_base(saved.metadata, base, frozen.keys() - base.keys() | self._set)
         return sources
 
@@ -177,7 +244,7 @@ class Replica:
                 raise ValueError(f"it has no raw ids for {name!r}")
         return ids
 
-    def _exported_ids(self, described: Mapping[str, Any]) -> _Ids:
+    def _exported_ids(self, described: Mapping[str, Any], arrays: dict[str, np.ndarray]) -> _Ids:
         if "nodes" in described:
             node = next(n for n in self._model.graph.node if n.name in described["nodes"])
             texts, rows = (
@@ -185,13 +252,15 @@ class Replica:
             )
             known = (text.decode() for text, row in zip(texts, rows, strict=True) if row >= 0)
             return _Ids(np.fromiter(known, raw.STRINGS))
-        keys, rows = (self._weights.pop(described[part]).exposed for part in ("keys", "rows"))
+        keys, rows = (arrays.pop(described[part]) for part in ("keys", "rows"))
         by_row = np.empty(int(rows.max()) + 1, raw.INTEGERS)
         by_row[rows[rows >= 0]] = keys[rows >= 0]
         return _Ids(by_row, (keys, rows))
 
     def _as_feeds(self) -> dict[str, Any]:
-        arrays = {name: buffer.exposed for name, buffer in self._weights.items()}
+        arrays = {
+            name: x for own in self._weights.values() for name, x in own.arrays(own.padded).items()
+        }
         for name, own in self._ids.items():
             parts = (self._keys[name][part] for part in ("keys", "rows") if own.search)
             arrays.update(zip(parts, own.search, strict=True))
@@ -224,13 +293,13 @@ def _changed(name: str, old: _Ids, section: Section, size: int) -> _Ids:
     by_row[:before], by_row[rows] = old.by_row[:count], ids
     if not old.search:
         return _Ids(by_row)
-    if count < before or 8 * new.sum() > before:
-        return _Ids(by_row, sorted_keys(by_row))
-    rows, (added, order) = rows[new], sorted_keys(ids[new])
-    gone = old.search[0].searchsorted(old.by_row[rows[rows < before]])
-    keys, own = (np.delete(column, gone) for column in old.search)
-    places = keys.searchsorted(added)
-    return _Ids(by_row, (np.insert(keys, places, added), np.insert(own, places, rows[order])))
+    if old.search[0].ndim > 1:
+        return _Ids(
+            by_row, cuckoo.updated((old.search[0], old.search[1]), old.by_row, by_row, rows[new])
+        )
+    # A model of version 1 searches sorted keys, of which there is always one.
+    order = by_row.argsort()
+    return _Ids(by_row, (by_row[order], order) if count else (np.zeros(1, "i8"), np.full(1, -1)))
 
 
 class _Turns:

@@ -13,10 +13,10 @@ import numpy as np
 
 from ort_optim.devices import foreign
 from ort_optim.devices.base import Device
-from ort_optim.devices.columns import is_column, refuse_rows, without_nulls
+from ort_optim.devices.columns import is_column, is_null, refuse_rows, without_nulls
 from ort_optim.devices.conversion import is_sparse
 from ort_optim.runtime.gradients import Array
-from ort_optim.tables.ids import strings
+from ort_optim.tables.ids import signed, strings
 
 # What `tokenizers.Encoding` calls the inputs of a transformer.
 _ENCODED = {"input_ids": "ids", "attention_mask": "attention_mask", "token_type_ids": "type_ids"}
@@ -58,17 +58,17 @@ class Values:
     """One array of a batch, without nulls. `what` is its name in a message.
 
     Where it comes from a table or from Python objects, a NaN is a null, and floats may be integers.
-    With `may_be_strings`, `is_text` says whether they are.
+    If they are `raw` ids, `is_text` says whether they are strings.
     """
 
-    def __init__(self, what: str, data: Any, in_table: bool, may_be_strings: bool = False) -> None:
+    def __init__(self, what: str, data: Any, in_table: bool, raw: bool = False) -> None:
         self.what, self._is_loose, self.is_text = what, in_table, False
         if type(data) is not np.ndarray and is_column(data):
             data, self._is_loose = without_nulls(what, data), True
-        if may_be_strings and (texts := strings(what, data)) is not None:
+        if raw and (texts := strings(what, data)) is not None:
             data, self.is_text = texts, True
         elif not foreign.is_on_gpu(data) and not is_sparse(data):
-            data = self._on_host(data)
+            data = signed(self._on_host(data)) if raw else self._on_host(data)
         self.array, self.shape = data, tuple(data.shape)
 
     def _on_host(self, data: Any) -> np.ndarray:
@@ -123,14 +123,15 @@ def _unboxed(what: str, objects: np.ndarray) -> np.ndarray:
     for number, row in enumerate(rows):
         items = np.array(row, object)
         for item in items.flat:
-            if item is None or type(item).__name__ in ("NAType", "NaTType"):
+            if is_null(item):
                 raise ValueError(f"{what} has a null in row {number}")
             if not isinstance(item, Real | np.bool_) and type(item).__name__ != "Decimal":
                 raise TypeError(f"{what} must be numbers, but has {item!r} in row {number}")
         if items.shape != np.shape(rows[0]):
             raise ValueError(
                 f"{what} is not a rectangular array: row {number} has shape {list(items.shape)}, "
-                f"and row 0 has {list(np.shape(rows[0]))}; pad them to one length"
+                f"and row 0 has {list(np.shape(rows[0]))}; pad them to one length, "
+                "or give their table a padding_idx"
             )
     # Integers past 64 bits are for the caller to refuse.
     return array if all(isinstance(item, int) for item in array.flat) else array.astype(np.float64)

@@ -28,6 +28,7 @@ class Feeding:
 
     device: Device
     placement: Placement | None = None
+    pad_side: str | None = None
 
 
 class DataInputs:
@@ -38,7 +39,7 @@ class DataInputs:
 
     def __init__(self, needed: Sequence[onnx.ValueInfoProto], feeding: Feeding) -> None:
         self._device, placement = feeding.device, feeding.placement
-        self._raw = placement.raw if placement else set()
+        self._raw = set(placement.raw if placement else ())
         self.rows: set[str] = set()
         if placement:
             sites, read = placement.sites, {value.name for value in needed}

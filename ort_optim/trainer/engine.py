@@ -122,9 +122,16 @@ class Engine:
         if role == "accumulate":
             values |= self._sums_so_far(runner, pending)
         results = runner.run(values)
-        is_skipped = "scaler" in results and self.store.rescale(results["scaler"])
-        if (status := int(results.get("status", 0))) and not is_skipped:
-            self.store.refuse(runner.faults.error(status, float(results["loss"])), status)
+        if status := int(results.get("status", 0)):
+            results["error"] = runner.faults.error(status, float(results["loss"]))
+        return self.judged(plan, results)
+
+    def judged(self, plan: Plan, results: Results) -> Results:
+        """Take up a batch's losses. With a status comes an `error`, to raise or to skip."""
+        if status := int(results.get("status", 0)):
+            error = results.pop("error")
+            if not ("scaler" in results and self.store.rescale(results["scaler"])):
+                self.store.refuse(error, status)
         self.note_losses(plan, results["losses" if "losses" in results else "loss"])
         return results
 

@@ -66,6 +66,7 @@ class Loop:
     checkpoint: FilePath | None
     every: int | None
     placement: Placement | None
+    on_step: Callable[[int, float], object] | None
 
     def __post_init__(self) -> None:
         self._at, self._best_epoch, self._lowest = _Position(), 0, math.inf
@@ -143,9 +144,16 @@ class Loop:
                 callback(at.epoch, row)
 
     def _train(self, source: Iterable[Any], bar: ProgressBar) -> float:
-        at = self._at
+        at, since = self._at, [0.0, 0]  # The total and the samples of the step under way.
+
+        def report(before: int) -> None:
+            if (count := self.store.step_count()) > before:
+                mean, since[:] = since[0] / since[1] if since[1] else math.nan, (0.0, 0)
+                if self.on_step is not None:
+                    self.on_step(count, mean)
+
         for item in islice(source, at.batch, None):
-            skipped = self.store.skipped_steps
+            skipped, steps = self.store.skipped_steps, self.store.step_count()
             loss, batch = self.step(*unpacked(item))
             at.batch += 1
             if self._path is not None and at.data[1] is not None:
@@ -154,16 +162,20 @@ class Loop:
                 samples = batch.samples()
                 at.total += loss * samples
                 at.samples += samples
+                since[:] = since[0] + loss * samples, since[1] + samples
             bar.update(at.batch, {"loss": at.total / max(at.samples, 1)})
             if self.every and not at.batch % self.every:
                 self._save()
+            report(steps)
         if not at.batch:
             raise ValueError(f"epoch {at.epoch + 1} has no batches")
+        steps = self.store.step_count()
         self.flush()
+        report(steps)
         return at.total / at.samples if at.samples else math.nan
 
     def _validate(self, source: Iterable[Any]) -> dict[str, float]:
-        """The loss is that of one batch with all the samples."""
+        """The loss is that of one batch with all the samples, unless it compares samples."""
         losses, criteria = PooledLosses(), None
         for item in source:
             results, batch = self.evaluate(*unpacked(item), scored=bool(self.metrics.names))

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Container, Mapping, Sequence
+from functools import partial
 from itertools import zip_longest
 from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
 
+from ort_optim.autodiff.classes import IGNORE_INDEX
 from ort_optim.autodiff.criteria import ARRAYS, FUNCTION, OWN, Criterion
 from ort_optim.autodiff.losses import Labels
 from ort_optim.devices.base import Device
@@ -16,10 +18,12 @@ from ort_optim.model.storage import DTYPES
 from ort_optim.names import listed
 from ort_optim.runtime.gradients import Array, reshaped
 from ort_optim.trainer.batches import Columns, Values, as_mapping
+from ort_optim.trainer.lists import Lists
 
 # The fields of a `Criterion` that follow the batch: `soft`, `target_rank` and `weight_rank`.
 Form: TypeAlias = tuple[bool, int | None, int | None]
 USUAL: Form = (False, None, None)
+_BY_CLASS = ("cross_entropy", "next_token", "ctc")
 LABELS = "labels"  # Where Hugging Face's collators put those of "next_token".
 
 
@@ -48,6 +52,7 @@ class BatchLabels:
         batch: Mapping[str, Any],
         target: Any,
         sample_weight: Any,
+        lists: Lists,
     ) -> None:
         self._batch = batch
         targets, weights = _targets(criteria, target, batch), _weights(criteria, sample_weight)
@@ -60,7 +65,11 @@ class BatchLabels:
         self._weights: list[Values | None] = []
         forms = []
         for criterion, labels in zip(criteria, usual, strict=True):
-            y = labels.target and self._read("the target", targets[criterion.name])
+            pad = None
+            if labels.target and criterion.kind in _BY_CLASS and len(_sizes_of(labels.target)) == 2:
+                width, is_aligned = _sizes_of(labels.target)[1], criterion.kind != "ctc"
+                pad = partial(lists.labels, fill=IGNORE_INDEX, width=width, is_aligned=is_aligned)
+            y = labels.target and self._read("the target", targets[criterion.name], pad)
             w = weights.get(criterion.name)
             w = None if w is None else self._read("sample_weight", w)
             form = _form(criterion, labels.target, y) if labels.target and y else (False, None)
@@ -79,7 +88,7 @@ class BatchLabels:
             function(*predictions, *given[: criterion.takes_target], **inputs), predictions
         )
 
-    def _read(self, what: str, given: Any) -> Values:
+    def _read(self, what: str, given: Any, pad: Callable[[str, Any], Any] | None = None) -> Values:
         in_table = isinstance(self._batch, Columns) and type(given) is not np.ndarray
         if isinstance(given, str):
             if given not in self._batch:
@@ -89,7 +98,7 @@ class BatchLabels:
             what, given = f"column {given!r}", self._batch[given]
         elif isinstance(name := getattr(given, "name", None), str) and name:
             what = f"{what}, column {name!r},"
-        return Values(what, given, in_table)
+        return Values(what, pad(what, given) if pad else given, in_table)
 
     def feeds(self, recorded: Sequence[Labels], device: Device) -> dict[str, Array]:
         feeds = {}

@@ -19,6 +19,7 @@ from ort_optim.runtime.gradients import Array
 from ort_optim.trainer.batches import Columns, Values, as_mapping
 from ort_optim.trainer.data import DataInputs, Feeding, checked_batch
 from ort_optim.trainer.labels import LABELS, USUAL, BatchLabels, Form, named_columns
+from ort_optim.trainer.lists import Lists
 from ort_optim.trainer.memory import Footprint
 
 # From the names of a model's values and a batch, to the ranks of those values.
@@ -67,14 +68,16 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class Completion:
-    """Gives a batch by name, with a language model's inputs that follow from its `tokens`."""
+    """Gives a batch by name, with the inputs that follow from its `lists` or its `tokens`."""
 
     inputs: Collection[str]
     tokens: str | None
     defaults: Mapping[str, text_inputs.Default]
+    lists: Lists
 
     def __call__(self, inputs: Any, labels: Collection[str] = ()) -> Mapping[str, Any]:
         named = checked_batch(inputs, self.inputs, [*labels, *[LABELS] * bool(self.tokens)])
+        named = _with(self.lists.arranged(named), named)
         if not self.defaults or not (missing := text_inputs.missing(self.defaults, named)):
             return named
         shapes = {
@@ -86,9 +89,14 @@ class Completion:
             raise ValueError(
                 f"input {ids!r} must have shape [batch, tokens], got {list(shapes[ids])}"
             )
-        added = {n: (own := self.defaults[n]).array(*shapes[own.ids]) for n in missing}
-        both = ChainMap(added, cast(dict, named))
-        return Columns(both, [*named, *added]) if isinstance(named, Columns) else both
+        return _with({n: (own := self.defaults[n]).array(*shapes[own.ids]) for n in missing}, named)
+
+
+def _with(added: dict[str, Any], batch: Mapping[str, Any]) -> Mapping[str, Any]:
+    if not added:
+        return batch
+    both = ChainMap(added, cast(dict, batch))
+    return Columns(both, [*batch, *added]) if isinstance(batch, Columns) else both
 
 
 class Plans:
@@ -107,7 +115,7 @@ class Plans:
             (c.reads[0] for c in objective.criteria if c.kind == "next_token"), None
         )
         self.defaults = text_inputs.defaults(given.inputs, self._tokens is not None)
-        self.completed = Completion(self.inputs, self._tokens, self.defaults)
+        self.completed = Completion(self.inputs, self._tokens, self.defaults, Lists(given, feeding))
         self._outputs = [name for criterion in objective.criteria for name in criterion.outputs]
         self._usual = (USUAL,) * len(objective.criteria)
         self._plans: dict[Hashable, Plan] = {}
@@ -143,7 +151,7 @@ class Plans:
         plan = self.usual or self._for_ranks(named, probe)
         feeds, criteria = plan.data.conform(named), plan.objective.criteria
         usual = plan.objective.outline.labels
-        labels = BatchLabels(criteria, usual, named, target, sample_weight)
+        labels = BatchLabels(criteria, usual, named, target, sample_weight, self.completed.lists)
         plan = self.for_forms(plan, labels.forms)
         feeds |= labels.feeds(plan.objective.outline.labels, self._feeding.device)
         self.latest = plan

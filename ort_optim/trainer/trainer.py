@@ -11,12 +11,15 @@ import numpy as np
 
 from ort_optim import arguments, interrupts
 from ort_optim.atomic import FilePath
-from ort_optim.autodiff.criteria import ARRAYS, OWN, Losses, as_losses, with_inputs_of
+from ort_optim.autodiff import Rows
+from ort_optim.autodiff.criteria import ARRAYS, OWN, Losses, as_losses, resolve, with_inputs_of
 from ort_optim.autodiff.forward import prepared
 from ort_optim.bundle.folder import Bundle
 from ort_optim.checkpoint.contents import Untrained, fingerprint
 from ort_optim.checkpoint.matching import LoadOptions
 from ort_optim.checkpoint.migration import OtherRolesError
+from ort_optim.checkpoint.ort_training import is_ort_checkpoint
+from ort_optim.checkpoint.saved import checked_place
 from ort_optim.devices import ort
 from ort_optim.devices.base import Device
 from ort_optim.graph.checks import StepOptions
@@ -40,7 +43,7 @@ from ort_optim.runtime.tensors import moved_to
 from ort_optim.runtime.watched import writable
 from ort_optim.tables.keys import Keys
 from ort_optim.tables.placement import Placement, TableOptions
-from ort_optim.trainer import adapter_files, exporting, fitting, predictions, summary
+from ort_optim.trainer import adapter_files, exporting, fitting, ort_runs, predictions, summary
 from ort_optim.trainer.data import Feeding, explaining
 from ort_optim.trainer.engine import Engine
 from ort_optim.trainer.metrics import Metrics
@@ -72,6 +75,8 @@ class Trainer(Controls):
     keys: the tables that take raw ids, as `{"items": Keys()}`.
     table_dir: a folder on whose disk the tables and their state lie while the trainer lives.
     host_tables: tables that stay on the host, while the rest runs on a GPU.
+    pad_side: `"left"` or `"right"`, for lists of unequal length. By default, left just if the
+        model reads its sequences' last position.
     output: the prediction, if the model has several outputs.
     class_axis: where the classes are, for cross entropy; by default, where the last layer has them.
     device: `"cpu"`, `"cuda"`, `"cuda:N"` or `"webgpu"`.
@@ -90,6 +95,7 @@ class Trainer(Controls):
         *(f.name for f in fields(ModelOptions)),
         *(f.name for f in fields(TableOptions)),
         "loss",
+        "pad_side",
         "output",
         "class_axis",
         "accumulate",
@@ -115,6 +121,7 @@ class Trainer(Controls):
         keys: Mapping[str, Keys] | None = None,
         table_dir: FilePath | None = None,
         host_tables: Sequence[str] = (),
+        pad_side: str | None = None,
         output: str | None = None,
         class_axis: int | None = None,
         device: str = "cpu",
@@ -130,7 +137,7 @@ class Trainer(Controls):
     ) -> None:
         given: dict[str, Any] = {name: value for name, value in locals().items() if name != "self"}
         opened = open_device(device)
-        computing = "cuda" if opened.kind == "cpu" and self._has_a_gpu(opened) else opened.kind
+        computing = self._computing(opened)
         adaptive = (precision, computing) == ("float16", "cuda")
         options = StepOptions(nonfinite, clip_norm, clip_value, adaptive=adaptive)
         loss_scale = FIRST_SCALE if adaptive and loss_scale is None else loss_scale
@@ -161,9 +168,10 @@ class Trainer(Controls):
         roles = forward.roles  # A checkpoint may need others; see `_load`.
         self._arguments = given if (roles.tied or roles.unadapted) and not self._SHARDED else None
         base = _fingerprints(forward)
-        placement = None
+        placement, criteria = None, resolve(forward, loss, output, class_axis)
         if placed:
-            placement = Placement(forward, table_options, opened.kind == "cpu", self._SHARDED)
+            read = [name for own in criteria for name in own.reads]
+            placement = Placement(forward, table_options, opened.kind == "cpu", self._SHARDED, read)
             forward = placement.forward
             if cuda_graph and placement.outside:
                 raise ValueError(
@@ -180,11 +188,9 @@ class Trainer(Controls):
                     f"the state of {name!r} cannot stay in the arrays of state=, since it grows, "
                     f"or lies in files or on shards; copy it in with state[{name!r}][slot] = values"
                 )
-        feeding, objective = (
-            Feeding(opened, placement),
-            Objective.of(forward, loss, output, class_axis),
-        )
-        self._plans, self._criteria = Plans(objective, feeding), objective.criteria
+        side = arguments.choice("pad_side", pad_side, (None, "left", "right"))
+        feeding = Feeding(opened, placement, side)
+        self._plans, self._criteria = Plans(Objective(forward, criteria), feeding), criteria
 
         storage = self._storage(placement) if placement else Storage()
         weights, homes = forward.weights, storage.homes
@@ -233,8 +239,9 @@ class Trainer(Controls):
     # What a trainer on several machines does otherwise.
     _SHARDED: ClassVar[bool] = False
 
-    def _has_a_gpu(self, opened: Device) -> bool:
-        return opened.kind != "cpu"
+    def _computing(self, opened: Device) -> str:
+        """The kind of device that the model runs on."""
+        return opened.kind
 
     def _storage(self, placement: Placement) -> Storage:
         return Storage(placement.homes())
@@ -376,24 +383,27 @@ class Trainer(Controls):
         checkpoint: FilePath | None = None,
         checkpoint_every: int | None = None,
         callback: Callable[[int, dict[str, float]], object] | None = None,
+        on_step: Callable[[int, float], object] | None = None,
     ) -> dict[str, list[float]]:
         """Train for `epochs`, and return a list with a value an epoch for each measure.
 
         batches, validation: an iterable of the arguments of `step`, or a function from the
             epoch's number, from 0, to one.
-        metrics: of the validation data: `"accuracy"`, `"auc"`, `"rmse"`, or functions of
-            `(prediction, target)`; for several losses, a dictionary of those by output.
+        metrics: of the validation data: `"accuracy"`, `"auc"`, `"rmse"`, `"log_loss"`,
+            `"recall@K"`, `"ndcg@K"`, `"mrr"`, or functions of `(prediction, target)`; for several
+            losses, a dictionary of those by output.
         patience: stop after so many epochs without a better `monitor`; end on the best weights.
         monitor: the measure that says which epoch is best. With a `-` first, it is the highest.
         mode: `"min"` or `"max"`, which a measure of your own needs: whether its lowest is best.
         checkpoint: a file to save after each epoch, and to resume from if it is there.
         checkpoint_every: also save after every so many batches.
         callback: is called after each epoch with its number and its measures.
+        on_step: is called after each step with `step_count` and the step's loss.
         """
         loop = fitting.Loop(
             self._store, self._step, self._evaluate, self._batch, self.apply,
             Metrics(metrics, self._criteria), patience, monitor, mode, checkpoint,
-            checkpoint_every, self._engine.outside.placement,
+            checkpoint_every, self._engine.outside.placement, on_step,
         )  # fmt: skip
         try:
             return loop.run(batches, validation, epochs, callback)
@@ -404,6 +414,11 @@ class Trainer(Controls):
 
     def _load(self, path: FilePath, options: LoadOptions) -> dict[str, str]:
         """A new trainer opens its model again, for a checkpoint that needs other options."""
+        if is_ort_checkpoint(place := checked_place(path)):
+            gradients = self._plans.latest.objective.outline.gradients if self._plans.latest else {}
+            sparse = [name for name, g in gradients.items() if isinstance(g, Rows)]
+            ort_runs.load(self._store, self._forward, sparse, place, options)
+            return {}
         try:
             return super()._load(path, options)
         except OtherRolesError as error:
@@ -434,6 +449,7 @@ class Trainer(Controls):
         path: FilePath,
         *,
         outputs: Sequence[str] | None = None,
+        tables: str | None = None,
         part: str | None = None,
         slow: bool = False,
     ) -> None:
@@ -441,9 +457,10 @@ class Trainer(Controls):
 
         With `outputs` it has only those, and only the inputs that they need. Of a model from
         `joined`, `part` is `"encoder"` or `"decoder"`, for a file like the one that was given.
+        With `tables="int8"` or `"int4"`, each row of a table has a scale and an offset.
         """
         with self._store.lock, self._store.reading():
-            exporting.export(self._engine, path, outputs, slow, part)
+            exporting.export(self._engine, path, outputs, slow, part, tables)
 
     def export_adapter(
         self,

@@ -1,9 +1,12 @@
 """How batches are shared among workers and shards, which here live in the test's own process."""
 
+import pickle
+
 import numpy as np
 import pytest
 import routes
 from small_models import normal, parse
+from stand_in_gpu import overflow_in_float16
 from table_models import Admissions, assert_alike, everything, ratings, raw, recommender
 
 import ort_optim as oo
@@ -365,3 +368,32 @@ def test_batch_norm_takes_the_statistics_of_the_whole_batch_unless_told():
         assert ours.step({"x": x}, x) == pytest.approx(np.mean(losses))
         for name, values in ours.params.items():
             np.testing.assert_allclose(values, sum(t.params[name] for t in halves) / 2, 1e-5)
+
+
+def test_lists_and_their_padding():
+    lists = pytest.importorskip("trainer.test_lists")
+    texts = [own and [x and "abcdefg"[x] for x in [*own, None]] for own in lists.LISTS]
+    for _, model in (lists.bags("ours", "starts", "mean", 0), lists.sequences("ours", "last")):
+        options = {"keys": {"*.weight": oo.Keys()}}
+        usual = oo.Trainer(model, oo.Adagrad(lr=0.1), **options)
+        with RayTrainer(model, oo.Adagrad(lr=0.1), **options) as ours:
+            for trainer in (ours, usual):
+                trainer.step({"ids": texts}, lists.TARGET)
+            assert_alike(ours, usual)
+            arranged = pickle.loads(pickle.dumps(ours._plans.completed))({"ids": texts})
+            assert "" in arranged["ids"]
+
+
+@pytest.mark.usefixtures("stand_in")
+def test_float16_lowers_its_scale_when_a_worker_overflows(monkeypatch):
+    overflow_in_float16(monkeypatch)
+    monkeypatch.setattr("ort_optim.distributed.trainer.join_or_start", lambda: {"GPU": 2})
+    options, (inputs, target) = {"precision": "float16", "device": "cuda"}, ratings(0)
+    usual = oo.Trainer(recommender(), oo.SGD(lr=0.01), **options)
+    with RayTrainer(recommender(), oo.SGD(lr=0.01), **options) as ours:
+        for trainer in (ours, usual):
+            for factor in (1e3, 0, 0, 0, 0, 0):
+                trainer.step(inputs, target * factor)
+        assert 0 < ours.step_count == 6 - ours.skipped_steps < 6
+        assert ours.loss_scale == 2 ** (16 - ours.skipped_steps)
+        assert ours.gradients(inputs, target)[1].keys() == usual.params.keys()

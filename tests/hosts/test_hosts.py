@@ -455,3 +455,13 @@ def test_the_command_line_writes_a_bundle(host, tmp_path):
     calls = [*(call("step", *ratings(seed)) for seed in range(5)), call("weights")]
     expected = in_python(oo.Trainer(layers(), oo.Adam(lr=0.1), **options), calls)
     assert_agree(host([call("open", path=tmp_path / "b"), *calls])[1:], expected)
+
+
+def test_webgpu_without_an_adapter_is_an_error(installed):
+    program = """
+    const { Trainer } = await import(process.argv[1]);
+    await Trainer.open("bundle", { device: "webgpu" }).catch((error) => console.log(error.message));
+    """
+    source = str(Path(__file__).parents[2] / "hosts/js/src/trainer.js")
+    output = subprocess.check_output(["node", "--input-type=module", "-e", program, source])
+    assert b'device "webgpu" cannot be used' in output

@@ -168,3 +168,51 @@ def test_momentum_rules_match_pytorch(name, options, scheduled, backend):
 def test_bad_options_are_refused_by_name(rule, options, error):
     with pytest.raises(error, match=next(iter(options))):
         rule(**options)
+
+
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [
+        (oo.CounterRowwiseAdagrad, {"counter_halflife": 3}),
+        (
+            oo.CounterRowwiseAdagrad,
+            {"counter_halflife": 2, "adjustment_iter": 3, "mode": "DECOUPLE"},
+        ),
+        (oo.CounterRowwiseAdagrad, {"mode": "ADAGRADW"}),
+        (oo.CowClipRowwiseAdagrad, {"weight_norm_coefficient": 0.2, "lower_bound": 0.1}),
+        (
+            oo.CowClipRowwiseAdagrad,
+            {
+                "counter_halflife": 0,
+                "weight_norm_coefficient": 0.0,
+                "lower_bound": 2.0,
+                "mode": "DECOUPLE",
+            },
+        ),
+    ],
+)
+def test_counted_rules_match_fbgemm(rule, options, backend):
+    torch = pytest.importorskip("torch")
+    tables = pytest.importorskip("fbgemm_gpu.split_table_batched_embeddings_ops_training")
+    options, is_cowclip = dict(options), rule is oo.CowClipRowwiseAdagrad
+    mode = options.pop("mode", "L2")
+    kind = tables.CowClipDefinition if is_cowclip else tables.CounterBasedRegularizationDefinition
+    definition = kind(tables.CounterWeightDecayMode[mode], **options)
+    peer = tables.SplitTableBatchedEmbeddingBagsCodegen(
+        [(9, 8, tables.EmbeddingLocation.HOST, tables.ComputeDevice.CPU)],
+        optimizer=tables.OptimType.EXACT_ROWWISE_ADAGRAD, learning_rate=0.3, weight_decay=0.2,
+        weight_decay_mode=tables.WeightDecayMode["COWCLIP" if is_cowclip else "COUNTER"],
+        **{("cowclip" if is_cowclip else "counter_based") + "_regularization": definition},
+    )  # fmt: skip
+    random, [weights] = np.random.default_rng(0), peer.split_embedding_weights()
+    weights.copy_(torch.tensor(start := normal(random, 9, 8)))
+    mode = {"DECOUPLE": "decoupled"}.get(mode, mode.lower())
+    own = rule(lr=0.3, weight_decay=0.2, weight_decay_mode=mode, **options)
+    optimizer = oo.Optimizer({"w": start}, own, **backend)
+    for _ in range(9):
+        ids, values = random.integers(0, 9, 4), normal(random, 4, 8)
+        peer(torch.tensor(ids), torch.arange(5)).backward(torch.tensor(values))
+        optimizer.step({"w": oo.SparseGrad(ids, values)})
+    np.testing.assert_allclose(np.asarray(optimizer.params["w"]), weights, 1e-4, 1e-5)
+    for slot, found in optimizer.state["w"].items():
+        np.testing.assert_allclose(np.asarray(found), peer.get_optimizer_state()[0][slot], 1e-5)

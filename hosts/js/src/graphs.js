@@ -150,7 +150,10 @@ export class Graphs {
       const session = opening.then(() => this.#ort.InferenceSession.create(model, options));
       opening = session.catch(() => {});
       this.#sessions.set(file, await session);
-      for (const old of onGpu ? this.#spoilt.splice(0) : []) await old.release();
+      if (onGpu && this.#spoilt.length) {
+        await this.copies.evict(); // A session's outputs must not outlive it.
+        for (const old of this.#spoilt.splice(0)) await old.release();
+      }
     }
     return this.#sessions.get(file);
   }

@@ -79,6 +79,12 @@ export class DeviceCopies {
     }
   }
 
+  /** Bring every value back to the host. */
+  async evict() {
+    await this.fetch(this.#copies.keys());
+    this.release();
+  }
+
   release() {
     for (const value of [...this.#copies.keys()]) this.forget(value);
   }

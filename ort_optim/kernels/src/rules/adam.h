@@ -1,4 +1,4 @@
-// The kernels of rules/adam.py: Adam and AdamW, which differ in where weight decay goes.
+// The kernels of rules/adam.py, which differ in where weight decay and `eps` go.
 #pragma once
 
 #include "common.h"
@@ -11,7 +11,7 @@ struct AnyAdam : Rule<AnyAdam<kDecoupled>> {
   static constexpr const char* kName = kDecoupled ? "AdamW" : "UpdateAdam";
 
   float beta2, eps, weight_decay;
-  bool maximize;
+  bool maximize, as_ort;
 
   template <class Attributes>
   void read(const Attributes& attributes) {
@@ -37,7 +37,9 @@ struct AnyAdam : Rule<AnyAdam<kDecoupled>> {
           l2_(task.weight_decay(options.weight_decay)),
           keep_(kDecoupled ? 1 - *task.learning_rate * task.weight_decay(options.weight_decay) : 1),
           step_(*task.learning_rate / bias_correction(b1_, task.own_step())),
-          unbias_(1 / sqrtf(bias_correction(b2_, task.own_step()))) {}
+          unbias_(1 / sqrtf(bias_correction(b2_, task.own_step()))) {
+      if (options.as_ort) eps_ *= unbias_, step_ *= keep_;
+    }
 
     template <class Team>
     ORT_OPTIM_INLINE void apply(Team team, const Span& span) const {
@@ -70,6 +72,18 @@ struct AnyAdam : Rule<AnyAdam<kDecoupled>> {
 
 using Adam = AnyAdam<false>;
 using AdamW = AnyAdam<true>;
+
+struct OrtAdamW : AdamW {
+  static constexpr const char* kName = "UpdateOrtAdamW";
+
+  template <class Attributes>
+  void read(const Attributes& attributes) {
+    beta2 = attributes.number("beta2", 0.999f);
+    eps = attributes.number("eps", 1e-6f);
+    weight_decay = attributes.number("weight_decay", 0);
+    maximize = attributes.flag("maximize", false), as_ort = true;
+  }
+};
 
 }  // namespace
 }  // namespace ort_optim

@@ -5,6 +5,7 @@
 #include "adam.h"
 #include "ensemble.h"
 #include "partial_rowwise_adam.h"
+#include "row_history.h"
 #include "rowwise_adagrad.h"
 #include "sgd.h"
 
@@ -21,7 +22,8 @@ struct List {
   }
 };
 
-using Rules = List<Adagrad, RowwiseAdagrad, Ensemble, Adam, AdamW, PartialRowwiseAdam, Sgd>;
+using Rules = List<Adagrad, RowwiseAdagrad, Ensemble, Adam, AdamW, PartialRowwiseAdam, Sgd, Counter,
+                   CowClip, GlobalDecay, OrtAdamW>;
 
 // Calls `visit(rule, weight)` with the task's options, and a value of its weights' type.
 template <class Visit>

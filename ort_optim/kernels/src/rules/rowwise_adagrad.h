@@ -15,10 +15,15 @@ struct RowwiseAdagrad : Rule<RowwiseAdagrad> {
 
   template <class Attributes>
   void read(const Attributes& attributes) {
+    read_numbers(attributes);
+    decoupled = attributes.choice("weight_decay_mode", {"l2", "decoupled"}, "l2");
+  }
+
+  template <class Attributes>
+  void read_numbers(const Attributes& attributes) {
     eps = attributes.number("eps", 1e-8f);
     weight_decay = attributes.number("weight_decay", 0);
     max_norm = attributes.number("max_norm", 0);
-    decoupled = attributes.choice("weight_decay_mode", {"l2", "decoupled"}, "l2");
   }
 
   Slots slots() const { return {{{"sum", Type::kFloat, true}}}; }
@@ -77,18 +82,33 @@ struct RowwiseAdagrad : Rule<RowwiseAdagrad> {
     // Updates the accumulator, and calls `finish(at, w)` with the new weights.
     template <class Team, class Finish>
     ORT_OPTIM_INLINE void update(Team team, const Span& span, Finish finish) const {
-      const auto h = [&](auto at) {
-        const auto g = gradient_(at, span);
-        return l2_ > 0 ? g + l2_ * w_.load(at, span) : g;
-      };
-      const float before = sum_[span.row];
-      // Dividing before squaring keeps the mean finite whenever each square is.
-      const float s =
-          before + team.sum(span.width, [&](auto at) { return square(h(at) * share_); });
-      team.write(sum_ + span.row, s);
+      const float step = rate(team, span, mean_square(team, span));
+      const auto moved = [&](auto at) { return keep_ * w_.load(at, span) - step * h(at, span); };
+      limit(team, span, moved, finish);
+    }
 
-      const float step = lr_ / (root(s) + eps_);
-      const auto moved = [&](auto at) { return keep_ * w_.load(at, span) - step * h(at); };
+    template <class At>
+    ORT_OPTIM_INLINE auto h(At at, const Span& span) const {
+      const auto g = gradient_(at, span);
+      return l2_ > 0 ? g + l2_ * w_.load(at, span) : g;
+    }
+
+    // Dividing before squaring keeps it finite whenever each square is.
+    template <class Team>
+    ORT_OPTIM_INLINE float mean_square(Team team, const Span& span) const {
+      return team.sum(span.width, [&](auto at) { return square(h(at, span) * share_); });
+    }
+
+    // After adding that to the accumulator.
+    template <class Team>
+    ORT_OPTIM_INLINE float rate(Team team, const Span& span, float squares) const {
+      const float s = sum_[span.row] + squares;
+      team.write(sum_ + span.row, s);
+      return lr_ / (root(s) + eps_);
+    }
+
+    template <class Team, class Moved, class Finish>
+    ORT_OPTIM_INLINE void limit(Team team, const Span& span, Moved moved, Finish finish) const {
       if (max_norm_ > 0) {
         const float norm = root(team.sum(span.width, [&](auto at) { return square(moved(at)); }));
         const float shrink = norm > max_norm_ ? max_norm_ / norm : 1;
@@ -99,8 +119,6 @@ struct RowwiseAdagrad : Rule<RowwiseAdagrad> {
     }
 
     Stored<W> w_;
-
-   private:
     GradientReader gradient_;
     float* sum_;
     float lr_, eps_, l2_, keep_, max_norm_, share_;
