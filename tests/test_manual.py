@@ -2,14 +2,16 @@
 
 import re
 import shlex
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from checkpoint import test_ort_training
 from manual import BATCH, PAGES, STARS, Page, like_a_checkout, snippets
 from small_models import normal, parse
-from table_models import served
+from table_models import recommender, served
 
 import ort_optim as oo
 from ort_optim.cli import main
@@ -39,6 +41,12 @@ def test_the_commands():
     commands = [shlex.split(line, comments=True) for line in lines.splitlines()]
     ours = [words[1:] for words in commands if words[:1] == ["ort-optim"] and "cuda" not in words]
     assert len(ours) > 3
+    if find_spec("pyarrow"):
+        import pyarrow.parquet
+
+        pyarrow.parquet.write_table(pyarrow.table(BATCH | {"rating": STARS}), "ratings.parquet")
+    else:
+        ours = [words for words in ours if words[0] != "train"]
     for words in ours:
         assert main(words) == 0, words
 
@@ -80,9 +88,16 @@ def test_bundle(page):
 
 def test_tables(page):
     assert page.run()["trainer"].ids("items").tolist() == ["tea"]
-    page.run().run()
-    assert page["scores"] == pytest.approx(page["trainer"].predict({"user": [1], "item": [2]}))
+    assert not page.run().left
     assert list(Path("tables").iterdir()) == []
+
+
+def test_serving(page):
+    onnx.save(recommender(width=16), "model.onnx")
+    request = {"user": [1], "item": [2**62]}
+    expected = page.run()["trainer"].predict(request)
+    assert served("small.onnx", request) == pytest.approx(expected, abs=0.1)
+    assert page.run()["scores"] == pytest.approx(page["trainer"].predict({"user": [1], "item": [2]}))
     assert not page.left
 
 
@@ -171,10 +186,11 @@ def test_checkpoints(page):
 
 
 def test_porting(page):
-    """tests/training/test_migration_page.py compares the first snippet with ORT."""
     torch = pytest.importorskip("torch")
     fbgemm = pytest.importorskip("fbgemm_gpu.split_table_batched_embeddings_ops_training")
-    assert page.run()["OrtAdamW"]().eps == 1e-6
+    onnx.save(test_ort_training.model(), "model.onnx")
+    Path("checkpoint").symlink_to(test_ort_training.FOLDER / "AdamW")
+    assert page.run()["trainer"].step_count == 3
 
     weight = torch.nn.Parameter(torch.ones(2, 4))
     weight.grad, peer = torch.full((2, 4), 3.0), torch.optim.Adagrad([weight])

@@ -457,7 +457,7 @@ def test_the_command_line_writes_a_bundle(host, tmp_path):
     assert_agree(host([call("open", path=tmp_path / "b"), *calls])[1:], expected)
 
 
-def test_webgpu_without_an_adapter_is_an_error(installed):
+def test_webgpu_without_an_adapter_is_an_error():
     program = """
     const { Trainer } = await import(process.argv[1]);
     await Trainer.open("bundle", { device: "webgpu" }).catch((error) => console.log(error.message));
