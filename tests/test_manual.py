@@ -97,7 +97,9 @@ def test_serving(page):
     request = {"user": [1], "item": [2**62]}
     expected = page.run()["trainer"].predict(request)
     assert served("small.onnx", request) == pytest.approx(expected, abs=0.1)
-    assert page.run()["scores"] == pytest.approx(page["trainer"].predict({"user": [1], "item": [2]}))
+    assert page.run()["scores"] == pytest.approx(
+        page["trainer"].predict({"user": [1], "item": [2]})
+    )
     assert not page.left
 
 
@@ -202,6 +204,29 @@ def test_porting(page):
     )
     peer(torch.tensor([1]), torch.tensor([0, 1])).backward(torch.full((1, 4), 2.0))
     assert page.run(peer=peer, steps_taken=1)["opt"].state["items"]["sum"].tolist() == [0, 4]
+
+    torchrec = pytest.importorskip("torchrec")
+    from torchrec.modules.fused_embedding_modules import fuse_embedding_optimizer
+
+    table = torchrec.EmbeddingBagConfig(9, 4, "tags", feature_names=["tags"])
+    tables = torchrec.EmbeddingBagCollection([table], device=torch.device("meta"))
+    rule, cpu = torchrec.optim.RowWiseAdagrad, torch.device("cpu")
+    peer, head = fuse_embedding_optimizer(tables, rule, {"lr": 0.1}, cpu), torch.nn.Linear(4, 1)
+
+    def step(ids, lengths):
+        bags = torchrec.KeyedJaggedTensor(
+            ["tags"], torch.tensor(ids), lengths=torch.tensor(lengths)
+        )
+        logits = head(peer(bags).values())[:, 0]
+        loss = torch.nn.BCEWithLogitsLoss()(logits, torch.tensor([1.0, 0, 1]))
+        loss.backward()
+        return loss.item()
+
+    step([1, 2, 2, 7], [1, 1, 2])
+    page.run(peer=peer, head=head, steps_taken=1)
+    assert page["loss"] == pytest.approx(step([1, 4, 2], [2, 0, 1]), 1e-5)
+    theirs = peer.state_dict()["embedding_bags.tags.weight"]
+    np.testing.assert_allclose(page["trainer"].params["tags.weight"], theirs, atol=1e-5)
     assert not page.left
 
 

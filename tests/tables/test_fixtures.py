@@ -48,11 +48,21 @@ def test_a_checkpoint_goes_on_as_its_run_would(files, steps, strings):
     assert_alike(loaded, expected, 1e-4)
 
 
-@pytest.mark.parametrize("strings", [False, True])
-def test_an_exported_model_is_served_and_followed(strings):
-    path, inputs = DATA / f"{'strings' if strings else 'keys'}-v1.onnx", batch(6, strings)[0]
-    np.testing.assert_allclose(served(path, inputs), after(6, strings).predict(inputs), atol=1e-5)
+@pytest.mark.parametrize(
+    ("name", "error"),
+    {
+        "keys-v1": 1e-5,
+        "strings-v1": 1e-5,
+        "keys-v2": 1e-5,
+        "int8-v2": 5e-3,
+        "int4-v2": 0.08,
+    }.items(),
+)
+def test_an_exported_model_is_served_and_followed(name, error):
+    strings = name.startswith("strings")
+    path, inputs = DATA / f"{name}.onnx", batch(6, strings)[0]
+    np.testing.assert_allclose(served(path, inputs), after(6, strings).predict(inputs), atol=error)
     replica = oo.Replica(path)
     replica.apply(DATA / f"{'strings' if strings else 'changes'}-v3.safetensors")
     expected = after(6 if strings else 7, strings).predict(inputs)
-    np.testing.assert_allclose(replica.run(None, inputs)[0], expected, atol=1e-5)
+    np.testing.assert_allclose(replica.run(None, inputs)[0], expected, atol=error)
