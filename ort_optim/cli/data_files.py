@@ -16,6 +16,7 @@ from ort_optim.trainer.batches import Columns
 
 try:
     import pyarrow
+    import pyarrow.compute
     import pyarrow.csv
     import pyarrow.dataset
 except ModuleNotFoundError as error:
@@ -133,6 +134,7 @@ class DataFiles:
         held[:], origins[:] = [table.slice(count)], [own[count:]]
         for start in range(0, count, size := self._reading.batch_size):
             rows, self._origins = table.slice(start, size), own[start : start + size]
+            self._latest = rows
             entries = {
                 entry: rows.select(names) if names[1:] else rows[names[0]]
                 for entry, names in self._entries.items()
@@ -147,7 +149,16 @@ class DataFiles:
             number, row = self._origins[int(match[1])].tolist()
             return f"row {row + 1} of {str(self._paths[number])!r}"
 
-        return re.sub(r"\brow (\d+)", place, message) if len(self._origins) else message
+        if not len(self._origins):
+            return message
+        for name, column in zip(self._schema.names, self._latest.columns, strict=True):
+            if pyarrow.types.is_floating(column.type):
+                row = pyarrow.compute.index(pyarrow.compute.is_inf(column), True).as_py()
+                if row >= 0 and "not finite" in message:
+                    message += f"; column {name!r} is infinite in row {row}"
+        if "no exact integer" in message:
+            message += "; for hashes in a CSV file, give --column-type COLUMN=uint64"
+        return re.sub(r"\brow (\d+)", place, message)
 
     @contextmanager
     def _explaining(self, number: int) -> Iterator[None]:
@@ -163,7 +174,9 @@ class DataFiles:
                 )
                 message = f"{message.replace(column[0], f'column {name!r}')}; see --column-type"
             elif message.startswith("CSV parse error"):
-                message += "; is --separator right?"
+                message += "; is --separator right, and does the first line name the columns?"
+            elif "multiple columns named" in message:
+                message += "; the first line must name each column once"
             raise ValueError(f"{self._paths[number]}: {message}") from None
 
 

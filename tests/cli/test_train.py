@@ -155,8 +155,9 @@ def test_towers_on_lists_strings_and_several_columns(train):
         (
             b"user,item,rating\n1,18446744073709551615,3",
             "a.csv --keys items",
-            "'item' has no exact",
+            "'item' has no exact integer in row 1 of 'a.csv'; for hashes",
         ),
+        (b"user,item,rating\n1,2,3\n1,2,inf", "a.csv", "'rating' is infinite in row 2 of 'a.csv'"),
         (b"user,item,rating\n1,x,3", "a.csv --column-type item=int64", "column 'item'"),
         (b"user,item,rating\n", "a.csv", "'a.csv' has no rows"),
         ("user,item,rating\n1,2,3".encode("utf-16"), "a.csv", "a.csv: "),
