@@ -241,13 +241,22 @@ def _swept(
     if training.recompute:
         run = Segments(tape, [*tape.recorder.nodes], [own.name for own in data], training.key).sweep
     seed, sparse = record_seed(), set(forward.trainable) - forward.roles.dense
-    seeds = {n: seed if term.count is None else seed * term.count for n, term in parts.items()}
-    try:
+
+    def of_the_sum(term: LossTerm) -> dict[str, Tensor | Rows]:
+        sweep, count = Sweep(tape, body, forward.trainable, sparse), term.count
+        if count is None or training.precision != "float16":
+            start = seed if count is None else seed * count
+            return fusing.located(tape, run(sweep, [(term.value.name, start)]))
+        # Float16 has no room for a sum over a large batch, so the mean's gradient comes first.
         return {
-            name: fusing.located(tape, run(sweep, [(term.value.name, seeds[name])]))
-            for name, term in parts.items()
-            for sweep in [Sweep(tape, body, forward.trainable, sparse)]
+            name: Rows(g.indices, g.values * count, g.padding_idx)
+            if isinstance(g, Rows)
+            else g * count
+            for name, g in run(sweep, [(term.value.name, seed)]).items()
         }
+
+    try:
+        return {name: of_the_sum(term) for name, term in parts.items()}
     except Blocked as blocked:
         raise _refusal(blocked, forward.trainable) from None
 

@@ -1,6 +1,7 @@
 """How batches are shared among workers and shards, which here live in the test's own process."""
 
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -58,9 +59,9 @@ def assert_both(ours, usual, method, *arguments):
     assert ours.ids("items").tolist() == usual.ids("items").tolist()
 
 
-@pytest.mark.filterwarnings("ignore:each batch goes")
 @pytest.mark.parametrize("case", routes.CASES.values(), ids=routes.CASES)
 def test_it_takes_the_steps_that_a_trainer_takes(case, tmp_path):
+    warnings.filterwarnings("ignore", "each batch goes .* since BatchNorm")
     with case.trainer(RayTrainer) as ours:
         ours.save(tmp_path / "start")
         for ours._accumulate, step in enumerate([routes.plain, routes.then_an_empty_one], 1):

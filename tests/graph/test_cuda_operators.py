@@ -23,7 +23,7 @@ CUDA_KERNELS = {
     for op_types, types in [
         ("And Or Not", {"BOOL"}),
         ("Floor", FLOATS),
-        ("Sqrt", FLOATS | {"BFLOAT16"}),
+        ("Exp Sqrt", FLOATS | {"BFLOAT16"}),
         ("Clip", FLOATS | {"INT64"}),
         ("ReduceProd", FLOATS | {"INT32"}),
         ("Range", {"FLOAT", "INT32", "INT64"}),

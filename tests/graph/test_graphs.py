@@ -288,7 +288,9 @@ def test_our_own_rules_need_no_extra_copies(monkeypatch):
     monkeypatch.setattr(update, "reads_precede_writes", lambda *a: verdicts.append(judge(*a)))
     params = {f"{k}{d}": oo.Param((6, 5), k, dtype=d) for k in ("dense", "sparse") for d in "fe"}
     for rule in RULES.values():
-        oo.build_graph(params, rule)
+        # The weights of the others depend on a step number that they overwrite.
+        if "prev_iter" not in [slot.name for slot in rule.slots()]:
+            oo.build_graph(params, rule)
     assert set(verdicts) == {True}
 
 

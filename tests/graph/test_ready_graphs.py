@@ -59,7 +59,9 @@ def test_a_graph_steps_tables_of_any_size(stem):
         feeds = {"weights": normal(random, *shape), "learning_rate": np.array(0.3, np.float32)}
         reference = Reference(feeds["weights"], generate.RULES[name])
         for slot, start in reference.state.items():
-            feeds[f"weights.{slot}"] = start.astype(np.int64 if slot == "counter" else np.float32)
+            feeds[f"weights.{slot}"] = start.astype(
+                "i8" if slot in ("counter", "prev_iter") else "f4"
+            )
         if group["momentum"] is not None:
             feeds["momentum"] = np.array(group["momentum"], np.float32)
         updated = ["weights", *(f"weights.{slot}" for slot in reference.state)]

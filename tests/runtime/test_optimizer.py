@@ -34,7 +34,8 @@ def sessions(monkeypatch):
 def test_public_names():
     assert set(oo.__all__) == {
         "Adagrad", "RowwiseAdagrad", "EnsembleRowwiseAdagrad", "SGD",
-        "Adam", "AdamW", "PartialRowwiseAdam",
+        "Adam", "AdamW", "PartialRowwiseAdam", "OrtAdamW",
+        "CounterRowwiseAdagrad", "CowClipRowwiseAdagrad", "GlobalDecayRowwiseAdagrad",
         "Optimizer", "SparseGrad", "Trainer", "build_graph", "Param", "library_path",
         "OneCycle", "LinearLR", "WarmupLR", "WarmupDecayLR", "WarmupCosineLR", "LRRangeTest",
         "schedule_from_config", "Loss", "LoRA", "with_head", "joined", "Keys", "Replica",

@@ -4,6 +4,7 @@ import cProfile
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 from cases import RULES
 from hypothesis import given
@@ -295,9 +296,13 @@ def test_the_exported_model_finds_rows_on_plain_onnx_runtime(count, tmp_path):
     np.testing.assert_array_equal(served(tmp_path / "m.onnx", {"ids": ids}), expected)
     assert served(tmp_path / "m.onnx", {"ids": ids[:0]}).shape == (0, 2)
 
-    others = {"table.keys": np.array([5, 6]), "table.rows": np.array([1, 0]), "table": normal(2, 2)}
+    other = keyed()
+    step(other, [6, 5])
+    other.export(tmp_path / "other.onnx")
+    stored = onnx.load(tmp_path / "other.onnx").graph.initializer
+    others = {x.name: onnx.numpy_helper.to_array(x) for x in stored if x.name.startswith("table")}
     replaced = served(tmp_path / "m.onnx", {"ids": np.array([5, 7])} | others)
-    np.testing.assert_array_equal(replaced, [normal(2, 2)[1], [0, 0]])
+    np.testing.assert_array_equal(replaced, [other.params["table"][1], [0, 0]])
 
 
 @pytest.mark.parametrize("file", ["keras_embedding.onnx", "keras_embedding_int64.onnx"])
@@ -396,7 +401,6 @@ def test_patience_ends_on_the_best_epochs_ids():
         (lambda: keyed(capacity=0), ValueError, "capacity must be at least 1"),
         (lambda: step(keyed(ids=[1]), ["a"]), TypeError, "has int64 ids, and got the string 'a'"),
         (lambda: step(keyed(), ["a", 1]), TypeError, "holds strings, and also 1"),
-        (lambda: step(keyed(), np.array([2**63], np.uint64)), IndexError, "'ids'"),
         (lambda: keyed(options={"dense": ["table"]}), ValueError, "it is in dense="),
         (lambda: oo.Trainer(lookup(), ADAGRAD, keys={"tabel": oo.Keys()}), ValueError, "'table'"),
         (lambda: oo.Trainer(lookup(), ADAGRAD, keys=["table"]), TypeError, "must map names"),

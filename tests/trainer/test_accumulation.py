@@ -95,7 +95,7 @@ def test_gradients_are_sparse_change_nothing_and_apply_as_a_step(backend):
     given, before = arguments("both", np.arange(12)), snapshot(second)
     loss, grads = second.gradients(*given)
     assert snapshot(second) == before
-    assert grads["table"].indices.tolist() == given[0]["ids"].tolist()
+    assert np.asarray(grads["table"].indices).tolist() == given[0]["ids"].tolist()
     assert loss == pytest.approx(first.step(*given))
     assert second.apply(grads)
     assert_same(first, second)

@@ -168,7 +168,7 @@ def test_negative_ids(backend):
 def test_the_graph_for_a_gpu_checks_each_index_itself(lookup, shape, source):
     graph = f"{{ h = Mul(x, w) picked = {lookup}({source}, at) y = ReduceSum<keepdims=0>(picked) }}"
     model = parse(f"(float[b, n] x, int64{list(shape)} at) => (float y) {graph}", w=normal(2, 3))
-    forward = prepared(model, ModelOptions(negative_ids="wrap"), on_gpu=True)
+    forward = prepared(model, ModelOptions(negative_ids="wrap"), device="cuda")
     [check], flags = forward.checks, forward.model
     flags.graph.value_info.append(onnx.helper.make_tensor_value_info(check.flag, 9, []))
     keep_outputs(flags, [check.flag])

@@ -133,8 +133,9 @@ def test_several_losses_on_several_outputs(backend):
     ]
     trainer, leaves, u, v = towers(losses, **backend)
     y, z = normal(4), normal(4, 4)
+    again = tensor(IDS["item"][:, None] == IDS["item"]).bool() & ~torch.eye(4, dtype=torch.bool)
     expected = {
-        "u": F.cross_entropy(u @ v.T, torch.arange(4)),
+        "u": F.cross_entropy((u @ v.T).masked_fill(again, -torch.inf), torch.arange(4)),
         "u_2": -F.logsigmoid(u - v).mean(),
         "dot": F.huber_loss((u * v).sum(1), tensor(y)),
         "v": F.mse_loss(v, tensor(z)),
