@@ -33,6 +33,8 @@ def requests(threads: int) -> None:
     def asking(kind: str, rows: np.ndarray) -> Step:
         given = rows if kind == "row numbers" else ids[rows]
         feeds = [{f"ids{i}": column for i, column in enumerate(own)} for own in given]
+        for feed in feeds:  # ORT maps a large model's file, and reads each page at its first use.
+            sessions[kind].run(None, feed)
         return lambda call: sessions[kind].run(None, feeds[call % REQUESTS])
 
     for size in (1, 100, 1000):
@@ -41,7 +43,7 @@ def requests(threads: int) -> None:
         plain = seconds.pop("row numbers")
         for kind, own in seconds.items():
             report(
-                f"a request of {size:,} samples, {kind}",
+                f"a request of {size:,}, {kind}",
                 own,
                 "row numbers",
                 plain,

@@ -11,7 +11,6 @@ from ort_optim.recorder import Tensor
 
 BITS = {"int8": 8, "int4": 4}
 PARTS = ("codes", "scales", "offsets")
-_PAIRS = np.stack(np.divmod(np.arange(256), 16)[::-1], 1).astype(np.float32)  # Low bits first.
 
 
 def parts_of(shape: Sequence[int], bits: int) -> list[tuple[tuple[int, ...], np.dtype]]:
@@ -41,8 +40,9 @@ def quantized(name: str, rows: np.ndarray, bits: int) -> list[np.ndarray]:
         inverse = 1 / scales.astype(np.float32)
     codes = np.rint((x - offsets) * inverse).clip(0, most).astype(np.uint8)
     if bits == 4:
-        codes = np.pad(codes, [(0, 0), (0, x.shape[1] % 2)])
-        codes = codes[:, ::2] | codes[:, 1::2] << 4
+        # A byte holds codes from half a row apart. ORT parts neighbours three times as slowly.
+        low, high = np.hsplit(np.pad(codes, [(0, 0), (0, x.shape[1] % 2)]), 2)
+        codes = low | high << 4
     return [codes, scales, offsets]
 
 
@@ -50,15 +50,17 @@ def look_up(
     parts: Sequence[Tensor], rows: Tensor, table: np.ndarray, bits: int, name: str
 ) -> Tensor:
     """Record those rows of `table`. The node that fails on a bad one gets `name`."""
-    recorder, width = rows.recorder, math.prod(table.shape[1:])
-    codes = parts[0].op("Gather", rows, name=name)
+    width, codes = (
+        math.prod(table.shape[1:]),
+        parts[0].op("Gather", rows, name=name).cast(np.float32),
+    )
     scales, offsets = (part.op("Gather", rows).cast(np.float32) for part in parts[1:])
-
-    def shaped(x: Tensor, sizes: Sequence[int]) -> Tensor:
-        return x.op("Reshape", rows.op("Shape").op("Concat", sizes, axis=0), allowzero=1)
-
     if bits == 4:
-        codes = shaped(recorder.op("Gather", _PAIRS, codes.cast(np.int32)), [width + width % 2])
+        high = (codes * (1 / 16)).op("Floor")
+        codes = (codes - high * 16).op("Concat", high, axis=-1)
         codes = codes.op("Slice", [0], [width], [-1]) if width % 2 else codes
-    values = codes.cast(np.float32) * scales + offsets
-    return (values if table.ndim == 2 else shaped(values, table.shape[1:])).cast(table.dtype)
+    values = codes * scales + offsets
+    if table.ndim != 2:
+        shape = rows.op("Shape").op("Concat", table.shape[1:], axis=0)
+        values = values.op("Reshape", shape, allowzero=1)
+    return values.cast(table.dtype)
