@@ -34,7 +34,7 @@ AGAIN = {
         *("cli/", "graph/", "model/", "rules/", "schedules/", "test_config", "test_layout"),
         *("checkpoint/test_resuming", "runtime/test_bad", "runtime/test_clipping"),
         *("runtime/test_half", "runtime/test_large", "runtime/test_optimizer"),
-        *("tables/test_changes", "tables/test_fixtures", "tables/test_keys"),
+        *("tables/test_changes", "tables/test_fixtures", "tables/test_keys", "tables/test_serv"),
         *("trainer/test_acc", "trainer/test_bundle", "trainer/test_export", "trainer/test_random"),
     ),
 }
