@@ -20,6 +20,8 @@ from ort_optim.runtime.selection import open_device
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("quick")
 gc.set_threshold(50_000, 20, 100)  # PyTorch's exporter makes millions of objects.
+if hasattr(os, "register_at_fork"):  # A child would hang in freeing an earlier test's own session.
+    os.register_at_fork(after_in_child=gc.freeze)
 
 # What runs again on the lower bounds, by the start of its path. The rest tests our own Python, or
 # other programs, and cannot depend on them.

@@ -102,7 +102,8 @@ esac
     old.chmod(0o755)
     result = subprocess.run(
         ["cmake", "-S", ROOT, "-B", tmp_path / "build"],
-        env=os.environ | {"CUDACXX": str(old), "ORT_OPTIM_CUDA": "1"},
+        env={name: value for name, value in os.environ.items() if name != "CUDAARCHS"}
+        | {"CUDACXX": str(old), "ORT_OPTIM_CUDA": "1"},
         capture_output=True,
         text=True,
     )

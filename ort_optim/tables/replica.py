@@ -12,7 +12,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from ort_optim import bounded_json
+from ort_optim import bounded_json, forks
 from ort_optim.atomic import FilePath
 from ort_optim.checkpoint.contents import Section, buffer_key, fingerprint, state_key, weights_key
 from ort_optim.checkpoint.matching import check_base, check_lora_scale
@@ -274,7 +274,9 @@ class Replica:
             del node.attribute[:]
             node.attribute.extend(encoding(ids[tables[node.name]].by_row))
         options = {"providers": ["CPUExecutionProvider"], **self._options}
-        return ort.onnxruntime().InferenceSession(model.SerializeToString(), **options)
+        session = ort.onnxruntime().InferenceSession(model.SerializeToString(), **options)
+        forks.never_free_in_a_child(session)
+        return session
 
 
 def _changed(name: str, old: _Ids, section: Section, size: int) -> _Ids:

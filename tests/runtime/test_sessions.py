@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -85,10 +86,13 @@ import numpy as np, ort_optim as oo
 
 import onnxruntime
 gc.freeze()  # Else each child would copy all that is imported, to collect it.
-kernels, action, path = sys.argv[1:]
+kernels, action, path, served = sys.argv[1:]
 grads = {"w": np.full(2**18, -1, np.float32)}
 optimizer = oo.Optimizer({"w": np.zeros(2**18, "f")}, oo.SGD(lr=1), kernels=kernels, threads=4)
 optimizer.step(grads)
+options = onnxruntime.SessionOptions()
+options.intra_op_num_threads = 4
+replica = oo.Replica(served, sess_options=options)
 stop = threading.Event()
 
 def train():
@@ -112,7 +116,7 @@ for _ in range(8 if action == "beside a thread" else 1):
         except RuntimeError as error:
             assert action == "beside a thread" and "forked in the middle" in str(error)
         if action != "exit":
-            del optimizer
+            del optimizer, replica
             gc.collect()
         sys.exit(7)
     codes.add(os.waitstatus_to_exitcode(os.wait()[1]))
@@ -128,6 +132,7 @@ os._exit(0)
 @pytest.mark.parametrize("action", ["drop", "exit", "beside a thread"])
 def test_a_forked_child_steps_and_ends_cleanly(kernels, action, tmp_path):
     command = [sys.executable, "-W", "ignore", "-c", FORKING, kernels, action, tmp_path / "run"]
+    command.append(Path(__file__).parents[1] / "data/keys-v2.onnx")
     result = subprocess.run(command, capture_output=True, text=True, timeout=300)
     assert result.stdout == "{7}\n", result.stderr
 
