@@ -8,11 +8,13 @@ from __future__ import annotations
 import math
 import os
 import struct
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from ort_optim import sharing
 from ort_optim.model.storage import DTYPES
 
 _MARK = b"ODTC"
@@ -30,10 +32,12 @@ class OrtCheckpoint:
 
 
 def is_ort_checkpoint(path: str) -> bool:
-    if not os.path.isfile(path):
-        return False
-    with open(path, "rb") as file:
-        return file.read(8)[4:] == _MARK
+    """What cannot be opened is none, and is left to our own reader to explain."""
+    with suppress(OSError):
+        if os.path.isfile(path):
+            with sharing.reading(path) as file:
+                return file.read(8)[4:] == _MARK
+    return False
 
 
 def read(path: str) -> OrtCheckpoint:

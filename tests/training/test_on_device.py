@@ -66,7 +66,8 @@ def reloaded(session, folder, with_state=True):
 
 @pytest.mark.parametrize("rule", RULES.values(), ids=RULES)
 def test_fifty_steps_with_a_reload_match_our_sparse_step(tmp_path, rule):
-    weights = generate(tmp_path, {"table": (9, 5), "cube": (4, 1, 2)}, rule)
+    width = 3 if hasattr(rule, "counter_halflife") else 2  # The least that holds its state.
+    weights = generate(tmp_path, {"table": (9, 5), "cube": (4, 1, width)}, rule)
     session = Session(tmp_path)
     optimizer = session.stock_optimizer(rule.lr)
     train(session, optimizer, weights, range(23))

@@ -14,6 +14,7 @@ namespace {
 const Maths* choose_maths() {
   const Maths* available[3] = {&baseline};
 #ifdef ORT_OPTIM_X86_VARIANTS
+  __builtin_cpu_init();  // Not every toolchain has done so by now.
   // Every CPU with AVX2 and FMA also has F16C.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) available[1] = &avx2;
   if (available[1] && __builtin_cpu_supports("avx512f")) available[2] = &avx512;
