@@ -64,7 +64,8 @@ class _Counted(_Timed):
     def _counted(self, row: _Row, state: State, step: Step) -> State:
         halflife = self.counter_halflife
         left = (row.gap * (-math.log(2) / halflife)).op("Exp") if halflife > 0 else -halflife
-        return {"row_counter": state["row_counter"] * left + 1, "prev_iter": step.t}
+        now = step.t.op("Expand", state["prev_iter"].op("Shape"))
+        return {"row_counter": state["row_counter"] * left + 1, "prev_iter": now}
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,6 +6,10 @@
 
 #include "checks.h"
 
+#ifdef ORT_OPTIM_X86_VARIANTS
+#include <cpuid.h>
+#endif
+
 namespace ort_optim {
 namespace cpu {
 namespace {
@@ -14,10 +18,15 @@ namespace {
 const Maths* choose_maths() {
   const Maths* available[3] = {&baseline};
 #ifdef ORT_OPTIM_X86_VARIANTS
-  __builtin_cpu_init();  // Not every toolchain has done so by now.
-  // Every CPU with AVX2 and FMA also has F16C.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) available[1] = &avx2;
-  if (available[1] && __builtin_cpu_supports("avx512f")) available[2] = &avx512;
+  // Not __builtin_cpu_supports, which in Zig's wheels is a stub that finds nothing.
+  constexpr unsigned kNeeded = bit_OSXSAVE | bit_FMA | bit_F16C, kYmm = 0x6, kZmm = 0xe6;
+  unsigned basic = 0, extended = 0, saved = 0, other;
+  __get_cpuid(1, &other, &other, &basic, &other);
+  __get_cpuid_count(7, 0, &other, &extended, &other, &other);
+  // The registers that the operating system saves.
+  if ((basic & kNeeded) == kNeeded) __asm__ volatile("xgetbv" : "=a"(saved), "=d"(other) : "c"(0));
+  if (extended & bit_AVX2 && (saved & kYmm) == kYmm) available[1] = &avx2;
+  if (available[1] && extended & bit_AVX512F && (saved & kZmm) == kZmm) available[2] = &avx512;
 #endif
   const char* wanted = getenv("ORT_OPTIM_ISA");
   const Maths* chosen = nullptr;
