@@ -151,14 +151,19 @@ class DataFiles:
 
         if not len(self._origins):
             return message
-        for name, column in zip(self._schema.names, self._latest.columns, strict=True):
-            if pyarrow.types.is_floating(column.type):
-                row = pyarrow.compute.index(pyarrow.compute.is_inf(column), True).as_py()
-                if row >= 0 and "not finite" in message:
-                    message += f"; column {name!r} is infinite in row {row}"
+        if "not finite" in message:
+            message += "".join(self._infinities())
         if "no exact integer" in message:
             message += "; for hashes in a CSV file, give --column-type COLUMN=uint64"
         return re.sub(r"\brow (\d+)", place, message)
+
+    def _infinities(self) -> Iterator[str]:
+        """A clause on the first in each column of the latest batch."""
+        for name, column in zip(self._schema.names, self._latest.columns, strict=True):
+            if pyarrow.types.is_floating(column.type):
+                row = pyarrow.compute.index(pyarrow.compute.is_inf(column), True).as_py()
+                if row >= 0:
+                    yield f"; column {name!r} is infinite in row {row}"
 
     @contextmanager
     def _explaining(self, number: int) -> Iterator[None]:
